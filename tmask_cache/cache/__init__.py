@@ -1,0 +1,1 @@
+"""The token cache. It knows videos and frames, never labels or splits."""

@@ -1,0 +1,1 @@
+"""A synthetic cabin, and the whole pipeline run on it."""

@@ -1,0 +1,1 @@
+"""Stage one: plan frames, decode them, run the backbone, write the cache."""

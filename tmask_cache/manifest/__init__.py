@@ -1,0 +1,1 @@
+"""Labelled clips: importers, camera poses and frame sampling."""

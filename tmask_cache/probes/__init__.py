@@ -1,0 +1,1 @@
+"""The heads: tensors in, logits out."""

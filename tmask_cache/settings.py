@@ -1,0 +1,165 @@
+"""Every setting and its default, once, for the command line, the pipelines and Python."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from tmask_cache.errors import UserError
+
+Part = Literal["train", "val", "test"]
+Fit = Literal["crop", "squash", "pad"]
+PARTS: tuple[Part, ...] = ("train", "val", "test")
+
+MAX_FRAMES = 512
+MAX_IMAGE_SIZE = 2048
+
+S = TypeVar("S", bound="Settings")
+
+
+def _several(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_several)]
+Parts = Annotated[tuple[Part, ...], BeforeValidator(_several)]
+
+
+class Settings(BaseModel):
+    """Frozen, and unknown keys are refused."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise UserError("\n".join(self._explain(problem) for problem in error.errors())) from None
+
+    @classmethod
+    def _explain(cls, problem: Any) -> str:
+        name = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "extra_forbidden":
+            return f"There is no setting {name!r}. The settings are: {', '.join(cls.model_fields)}."
+        if problem["type"] == "missing":
+            return f"The setting {name!r} is required."
+        return f"Setting {name} is {problem['input']!r}. {problem['msg']}."
+
+    def given(self, kind: "type[Settings] | None" = None) -> dict[str, Any]:
+        """The settings that were not left out; with `kind`, only those that it has."""
+        names = (kind or type(self)).model_fields
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+    def narrowed(self, kind: type[S]) -> S:
+        """The part of these settings that `kind` describes."""
+        return kind(**self.given(kind))
+
+
+class Sampling(Settings):
+    """Which frames stand for a clip."""
+
+    sampling: Literal["window", "spread"] = Field(
+        default="window", description="window: consecutive frames of a fixed grid. spread: evenly over the clip."
+    )
+    frames: int = Field(default=16, ge=2, le=MAX_FRAMES, description="Frames per clip.")
+    fps: float = Field(default=7.5, gt=0, le=1000, description="Rate of the window grid, in frames per second.")
+
+    def canonical(self) -> "Sampling":
+        """`spread` has no grid, so its rate does not tell two samplings apart."""
+        rate = {"fps": self.fps} if self.sampling == "window" else {}
+        return Sampling(sampling=self.sampling, frames=self.frames, **rate)
+
+    def options(self) -> str:
+        rate = f" --fps {self.fps:g}" if self.sampling == "window" else ""
+        return f"--sampling {self.sampling} --frames {self.frames}{rate}"
+
+
+class Encoding(Settings):
+    """How frames become stored tokens. Each combination has a cache of its own."""
+
+    backbone: str = Field(
+        default="dinov2-base",
+        description="dinov2-small, -base or -large (add -reg for registers), clip-vit-b16, hf:ID, "
+        "open_clip:NAME or a folder.",
+    )
+    image_size: int = Field(default=224, ge=14, le=MAX_IMAGE_SIZE, description="Side of the model's input, in pixels.")
+    fit: Fit = Field(default="crop", description="How a frame becomes square.")
+    storage: Literal["uint8", "float16"] = Field(default="uint8", description="Type of the stored patch tokens.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="Type of the backbone's matrix products."
+    )
+
+
+class Task(Settings):
+    """Which labels and which division into parts."""
+
+    task: str | None = Field(default=None, description="Label set; on Drive&Act midlevel unless given.")
+    split: int | None = Field(default=None, ge=0, description="Split or fold number; the first unless given.")
+
+
+class CacheChoice(Settings):
+    """Which of a workspace's caches is meant. With one cache, nothing needs saying."""
+
+    cache: str | None = Field(default=None, description="A cache's name or path, where there are several.")
+    backbone: str | None = Field(default=None, description="Choose the cache by its backbone.")
+
+
+class ExtractSettings(Encoding, Sampling, Task):
+    """What `extract` encodes. Encoding and sampling settings that are left out come from the existing cache."""
+
+    cache: str | None = Field(default=None, description="Add to this cache, where there are several.")
+    view: Names = Field(default=(), description="View to extract; repeatable. Default: all.")
+    part: Parts = Field(default=(), description="train, val or test; repeatable. Default: all.")
+    augment: int = Field(default=0, ge=0, le=100, description="Also cache this many variants of each training clip.")
+    flip: bool = Field(default=False, description="Let the variants be mirrored.")
+
+
+class DataSettings(Sampling, Task, CacheChoice):
+    """The clips that stage two works on. Sampling settings that are left out come from the cache."""
+
+    train_view: Names = Field(default=(), description="View to train on; repeatable, or all.")
+    min_frames: int = Field(default=0, ge=0, description="Leave out, and count, clips with fewer source frames.")
+    exclude_missing: bool = Field(default=False, description="Leave out, and count, clips that are not in the cache.")
+
+
+class ThresholdSettings(DataSettings):
+    """How tau is fitted."""
+
+    videos: int = Field(default=20, ge=1, description="Number of training clips to fit on.")
+    delta: float = Field(default=0.1, ge=0, description="tau = mode + delta.")
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Seed for the choice of clips.")
+
+
+class ProbeSettings(DataSettings):
+    """How one probe is trained."""
+
+    probe: str = Field(default="step", description="linear, attn, self-attn, step or tempo.")
+    mask: Literal["tmask", "none", "random"] = Field(default="tmask", description="Which tokens are removed as keys.")
+    tau: float | None = Field(default=None, ge=0, description="Use this threshold instead of a fitted one.")
+    delta: float | None = Field(default=None, ge=0, description="Use the fitted mode plus this offset.")
+    epochs: int = Field(default=60, ge=1, le=100_000, description="Passes over the training clips.")
+    batch_size: int = Field(default=32, ge=1, description="Clips per update.")
+    lr: float | None = Field(default=None, gt=0, description="Peak learning rate. Default: set per probe.")
+    weight_decay: float = Field(default=0.05, ge=0, description="AdamW's decay of weight matrices.")
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Seed for weights, batches, windows and random masks.")
+    train_queries: int | None = Field(
+        default=None, ge=1, description="step and self-attn: train on this many sampled queries. Default: exact."
+    )
+    balance: bool = Field(default=False, description="Adjust the training logits by class frequency.")
+    augment: int = Field(default=0, ge=0, le=100, description="Also train on this many cached variants of each clip.")
+    flip: bool = Field(default=False, description="Use the variants that were extracted with --flip.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        default="auto", description="Type of the probe's matrix products."
+    )
+
+    @model_validator(mode="after")
+    def _one_threshold(self) -> Self:
+        if self.tau is not None and self.delta is not None:
+            raise UserError(f"Both tau ({self.tau}) and delta ({self.delta}) are set. Give one of them.")
+        return self
+
+
+class Compute(Settings):
+    """Where work runs. Nothing here changes what is computed."""
+
+    device: str = Field(default="auto", description="auto, cpu, mps, cuda or cuda:N.")
+    memory_gb: float | None = Field(default=None, gt=0, description="Use at most this much RAM. Default: what is free.")

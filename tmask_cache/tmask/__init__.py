@@ -1,0 +1,1 @@
+"""T-Mask: distances between frames, their threshold, and masks."""

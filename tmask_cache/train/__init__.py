@@ -1,0 +1,1 @@
+"""Stage two: batches, training, evaluation and sweeps."""

@@ -1,0 +1,96 @@
+"""Notice a file that was cut short. FFmpeg plays what is there and reports an ordinary end.
+
+The evidence is the byte lengths in the container's own structure, never its frame count or duration, which are
+often wrong in whole files.
+"""
+
+import struct
+from pathlib import Path
+from typing import BinaryIO
+
+from tmask_cache.errors import VideoError
+from tmask_cache.extract.container import damaged
+
+_EBML, _SEGMENT, _CLUSTER = 0x1A45DFA3, 0x18538067, 0x1F43B675
+_TS_SYNC = 0x47
+
+
+def truncated(path: Path, cause: str) -> VideoError:
+    return VideoError(f"{path} is truncated: {cause}. Copy or download it again.")
+
+
+def check_whole(path: Path) -> None:
+    """Raise if an MP4, MOV, AVI, MKV, WebM or MPEG-TS file ends before its structure does."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        head = file.read(1024)
+        if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
+            end = _mp4_end(file, size)
+        elif head[:4] == b"RIFF":
+            end = _avi_end(file, size)
+        elif int.from_bytes(head[:4]) == _EBML:
+            end = _matroska_end(path, file, size)
+        else:
+            end = _transport_end(file, head, size)
+    if end > size:
+        raise truncated(path, f"it has {size:,} bytes and its structure needs at least {end:,}")
+
+
+def _mp4_end(file: BinaryIO, size: int) -> int:
+    at = 0
+    while at + 16 <= size:
+        file.seek(at)
+        length, kind, long_length = struct.unpack(">I4sQ", file.read(16))
+        length = long_length if length == 1 else length
+        # Length 0 means "to the end". Cameras append data of their own, which is not a box.
+        if length < 8 or (at + length > size and kind not in (b"mdat", b"moov", b"moof")):
+            break
+        at += length
+    return at
+
+
+def _avi_end(file: BinaryIO, size: int) -> int:
+    at = 0
+    while at + 8 <= size:
+        file.seek(at)
+        kind, length = struct.unpack("<4sI", file.read(8))
+        # A file written to a pipe has no length.
+        if kind != b"RIFF" or length in (0, 0xFFFFFFFF):
+            break
+        at += 8 + length + length % 2
+    # Some writers count the 8-byte header in the length.
+    return at if at > size + 9 else size
+
+
+def _matroska_end(path: Path, file: BinaryIO, size: int) -> int:
+    """Walks every block, because FFmpeg steps over a broken one to the next cluster and loses the frames between."""
+    at, end = 0, size
+    while at < end:
+        file.seek(at)
+        head = file.read(16).ljust(16, b"\xff")
+        id_bytes = 9 - head[0].bit_length()
+        length_bytes = 9 - head[id_bytes].bit_length()
+        if id_bytes > 4 or length_bytes > 8:
+            raise damaged(path, f"its structure breaks at byte {at:,}")
+        kind = int.from_bytes(head[:id_bytes])
+        unknown = (1 << 7 * length_bytes) - 1
+        length = int.from_bytes(head[id_bytes : id_bytes + length_bytes]) & unknown
+        at += id_bytes + length_bytes
+        if kind in (_SEGMENT, _CLUSTER) and length == unknown:
+            continue
+        if at + length > size:
+            return at + length
+        if kind == _SEGMENT:
+            end = at + length
+        elif kind != _CLUSTER:
+            at += length
+    return at
+
+
+def _transport_end(file: BinaryIO, head: bytes, size: int) -> int:
+    """MPEG-TS states no length, but is made of equal packets; those of .m2ts have 4 bytes before the sync byte."""
+    for stride, offset in ((188, 0), (192, 4)):
+        if head[offset::stride][:4] == bytes([_TS_SYNC] * 4):
+            file.seek(size - 188)
+            return size if file.read(1)[0] == _TS_SYNC else size + -size % stride
+    return size

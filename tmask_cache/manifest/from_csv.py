@@ -1,6 +1,7 @@
 """A user's own tables: clips and camera poses."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,11 +77,9 @@ def read_clips(path: Path, root: Path, part: str | None = None) -> tuple[pa.Tabl
 def _near_twins(name: str, values: pa.Array) -> list[str]:
     spellings = defaultdict(list)
     for value in distinct(values):
-        spellings[" ".join(value.casefold().replace("_", " ").split())].append(repr(value))
+        spellings[re.sub(r"[\s_]+|\.$", "", unicodedata.normalize("NFKC", value).casefold())].append(repr(value))
     twins = [" and ".join(alike) for alike in spellings.values() if len(alike) > 1]
-    return (
-        [f"These {name}s differ only in case or spacing, and are kept apart: {some(twins, 4, '; ')}."] if twins else []
-    )
+    return [f"These {name}s look alike, and are kept apart: {some(twins, 4, '; ')}."] if twins else []
 
 
 def _part_names(sheet: Sheet, column: str) -> pa.Array:
@@ -150,7 +149,8 @@ def part_files(folder: Path) -> list[Path]:
     if not named or len({part_in_name(path) for path in named}) < len(named):
         raise UserError(
             f"{folder} is a folder with {some(path.name for path in tables) or 'no tables'}; expected one list each "
-            "with train, val or test in its name. Name the file to import, or use `import folder` for a folder per class."
+            "with train, val or test in its name. Name the file to import, "
+            "or use `import folder` for a folder per class."
         )
     return named
 

@@ -11,6 +11,7 @@ from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.draft import PART_NAMES, draft
 from tmask_cache.manifest.sheet import check_rows
 from tmask_cache.manifest.videos import IMAGE_SUFFIXES, VIDEO_SUFFIXES, composed, is_text, visible
+from tmask_cache.workspace import Workspace
 
 POSES_FILE = "poses.csv"
 
@@ -20,7 +21,7 @@ def read_folder(root: Path) -> tuple[pa.Table, list[str]]:
     skipped: list[str] = []
 
     def subfolders(folder: Path) -> list[Path]:
-        entries = visible(folder)
+        entries = [entry for entry in visible(folder) if not os.access(Workspace(entry).manifest, os.F_OK)]
         skipped.extend(entry.path for entry in entries if not entry.is_dir() and Path(entry) != root / POSES_FILE)
         return [Path(entry) for entry in entries if entry.is_dir()]
 
@@ -53,9 +54,10 @@ def read_folder(root: Path) -> tuple[pa.Table, list[str]]:
     labels = sorted(set(columns["label"]))
     if len(labels) < 2:
         advice = f"import its table: tmask-cache import csv {tables[0]}" if tables else "list the clips in a CSV."
+        found = f"videos in one class folder only, {labels[0]!r}" if labels else "no videos in class folders"
         raise UserError(
-            f"{root} has {f'videos in one class folder only, {labels[0]!r}' if labels else 'no videos in class folders'}"
-            f"; expected two or more classes, as CLASS/VIDEO or train/CLASS/VIDEO. Arrange it so, or {advice}"
+            f"{root} has {found}; expected two or more classes, as CLASS/VIDEO or train/CLASS/VIDEO. "
+            f"Arrange it so, or {advice}"
         )
     notes = []
     if skipped:

@@ -21,7 +21,7 @@ from tmask_cache.manifest.from_folder import POSES_FILE, read_folder
 from tmask_cache.manifest.sheet import check_rows
 from tmask_cache.manifest.splitting import assign_parts
 from tmask_cache.manifest.store import save_manifest
-from tmask_cache.manifest.videos import locate
+from tmask_cache.manifest.videos import is_text, locate
 from tmask_cache.progress import log
 from tmask_cache.settings import PARTS
 from tmask_cache.workspace import Workspace
@@ -60,7 +60,7 @@ def import_csv(
 
     Video paths are relative to `root`, by default the folder of the first file.
     """
-    given = [user_path(path) for path in ([file] if isinstance(file, str | os.PathLike) else file)]
+    given = [_given(path) for path in ([file] if isinstance(file, str | os.PathLike) else file)]
     if not given:
         raise UserError("No file was given. Name a CSV with the columns video and label.")
     source = given[0]
@@ -107,8 +107,16 @@ def import_auto(path: PathLike, workspace: PathLike | None = None, *, replace: b
     return import_folder(path, workspace, replace=replace)
 
 
+def _given(path: PathLike) -> Path:
+    """A path that can be stored: with `..` in it, it would depend on the folder that the command ran in."""
+    full = user_path(path)
+    if not is_text(str(full)):
+        raise UserError(f"The path {str(full)!a} is not UTF-8 text. Rename it.")
+    return Path(os.path.normpath(full.parent.resolve() / full.name)) if ".." in full.parts else full
+
+
 def _folder(path: PathLike) -> Path:
-    folder = user_path(path)
+    folder = _given(path)
     if not folder.is_dir():
         found = "is a file" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {found}; expected the dataset's folder. Check the path, and unpack archives first.")

@@ -69,7 +69,8 @@ def read_calibration(path: Path) -> Pose:
     except (OSError, ValueError, KeyError, TypeError) as error:
         problem = f"there is no {error}" if isinstance(error, KeyError) else error
         raise UserError(
-            f"{path}: {problem}. Expected JSON with extrinsics.rotation (w, x, y, z) and extrinsics.translation (x, y, z)."
+            f"{path}: {problem}. Expected JSON with extrinsics.rotation (w, x, y, z) "
+            "and extrinsics.translation (x, y, z)."
         ) from None
     to_world = _rotation(given.rotation).inv()
     return _pose(-to_world.apply(given.centre), to_world)

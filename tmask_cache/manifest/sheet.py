@@ -20,11 +20,12 @@ from tmask_cache.manifest.clips import MAX_ROWS, flags
 MAX_BYTES = 2**30
 MAX_COLUMNS = 1000
 MAX_CELL = 4096
-MAX_DIGITS = 12
+MAX_NUMBER = 10**9
 HEADER_ROWS = 50
 _DELIMITERS = ",;\t|"
 # Small batches keep Python's garbage collector from walking a million live rows.
 _BATCH = 512
+_FORMULA_ERRORS = pa.array(["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!"])
 
 
 class NoHeader(UserError):
@@ -52,8 +53,7 @@ class Sheet:
         if found.size:
             cell = self.columns[name][found[0]].as_py()
             shown = "an empty cell" if cell is None else repr(cell[:80])
-            others = f" The same goes for row {some(self.rows[found[1:6]])}" if found.size > 1 else ""
-            others += f" and {found.size - 6:,} more." if found.size > 6 else "." if others else ""
+            others = f" The same goes for row {some(self.rows[found[1:]].tolist(), 5)}." if found.size > 1 else ""
             raise UserError(
                 f"{self.path}, row {self.rows[found[0]]}, column {self.headers[name]!r}: found {shown}; "
                 f"expected {expected}.{others}"
@@ -64,42 +64,48 @@ class Sheet:
         if required:
             self.refuse(name, cells.is_null(), "a value in every row")
         self.refuse(name, pc.greater(pc.binary_length(cells), MAX_CELL), f"at most {MAX_CELL:,} bytes")
-        self.refuse(name, pc.match_substring_regex(cells, r"[\x00-\x1f]"), "one line of text; look for a stray quote")
+        self.refuse(
+            name, pc.match_substring_regex(cells, r"[\x00-\x1f]"), "text without line breaks or control characters"
+        )
         self.refuse(name, pc.is_in(cells, _FORMULA_ERRORS), "a value, not the error of a spreadsheet formula")
         return cells
 
     def integers(self, name: str, required: bool = False) -> pa.Array:
         cells = self.text(name, required)
-        expected = f"a whole number from 0, of at most {MAX_DIGITS} digits, without thousands separators"
-        whole = pc.match_substring_regex(cells, rf"^\+?[0-9]{{1,{MAX_DIGITS}}}([.,]0*)?$")
-        self.refuse(name, pc.invert(whole), expected)
         if pc.all(pc.ascii_is_decimal(cells)).as_py() is False:
-            # 12.000 is twelve or twelve thousand, unless the column has a cell such as 0.000 or 1234.000.
-            unclear = pc.match_substring_regex(cells, r"^[1-9][0-9]{0,2}[.,]000$")
-            if not pc.any(pc.match_substring_regex(cells, r"^(0|[0-9]{4,})[.,]000$")).as_py():
-                self.refuse(name, unclear, expected + " or decimals")
-            cells = pc.replace_substring_regex(cells, r"^\+|[.,]0*$", "")
-        return cells.cast(pa.int64())
+            expected = "a whole number from 0, in plain digits without thousands separators"
+            # 12.000 may be twelve thousand, except in a comma-separated file. A spreadsheet shows 1234 as 1.23E+03.
+            marks = "," if self.delimiter == "," else ".,"
+            lossy = rf"^[1-9][0-9]{{0,2}}[{marks}]000$|[.,][0-9]{{2}}E\+(0[3-9]|[1-9][0-9])$"
+            self.refuse(name, pc.match_substring_regex(cells, lossy), expected)
+            numbers = self._numbers(name, cells, expected)
+            self.refuse(name, pc.or_(pc.less(numbers, 0), pc.not_equal(numbers, pc.floor(numbers))), expected)
+        else:
+            numbers = cells.cast(pa.float64())
+        return self._bounded(name, numbers).cast(pa.int64())
 
     def decimals(self, *names: str, required: bool = False) -> list[pa.Array]:
         """Columns of numbers that share one decimal mark, a point or a comma."""
-        columns = [self.text(name, required) for name in names]
-        every = pa.concat_arrays(columns)
-        commas = every.filter(pc.match_substring(every, ","))
-        maybe_thousands = pc.all(pc.match_substring_regex(commas, r"^[-+]?[1-9][0-9]{0,2},[0-9]{3}$")).as_py()
-        unclear = pc.any(pc.match_substring(every, ".")).as_py() or (maybe_thousands and self.delimiter != ";")
-        numbers = []
-        for name, cells in zip(names, columns, strict=True):
-            valid = pc.match_substring_regex(cells, r"^[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?$")
-            self.refuse(name, pc.invert(valid), "a plain number such as 12.5")
-            if unclear:
-                self.refuse(name, pc.match_substring(cells, ","), "a decimal point and no thousands separator")
-            numbers.append(pc.replace_substring(cells, ",", ".").cast(pa.float64()))
-            self.refuse(name, pc.greater_equal(pc.abs(numbers[-1]), 10.0**MAX_DIGITS), f"less than 1e{MAX_DIGITS}")
+        columns = {name: self.text(name, required) for name in names}
+        numbers = [self._bounded(name, self._numbers(name, columns[name], "a number such as 12.5")) for name in names]
+        every = pa.concat_arrays(list(columns.values())).drop_null()
+        usual, other = (",", ".") if self.delimiter == ";" else (".", ",")
+        marked = every.filter(pc.match_substring(every, other))
+        grouped = pc.all(pc.match_substring_regex(marked, r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$")).as_py()
+        if grouped or pc.any(pc.match_substring(every, usual)).as_py():
+            expected = f"{usual!r} as the decimal mark, since {other!r} may separate thousands here"
+            for name, cells in columns.items():
+                self.refuse(name, pc.match_substring(cells, other), expected)
         return numbers
 
+    def _numbers(self, name: str, cells: pa.Array, expected: str) -> pa.Array:
+        valid = pc.match_substring_regex(cells, r"^[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?$")
+        self.refuse(name, pc.invert(valid), expected)
+        return pc.replace_substring(cells, ",", ".").cast(pa.float64())
 
-_FORMULA_ERRORS = pa.array(["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!"])
+    def _bounded(self, name: str, numbers: pa.Array) -> pa.Array:
+        self.refuse(name, pc.greater(pc.abs(numbers), float(MAX_NUMBER)), f"at most {MAX_NUMBER:,}")
+        return numbers
 
 
 @contextmanager
@@ -203,8 +209,8 @@ def _find_header(
     if found == len(required):
         return delimiter, number
     if found:
-        missing = [name for name in required if name not in _places(headers, known)]
-        problem = f"{path}, row {number + 1}: the header has {some(map(repr, headers), 12)}, and no {some(map(repr, missing))}"
+        missing = some(repr(name) for name in required if name not in _places(headers, known))
+        problem = f"{path}, row {number + 1}: the header has {some(map(repr, headers), 12)}, and no {missing}"
     else:
         problem = f"{path} has no header in its first {HEADER_ROWS} rows"
     raise NoHeader(f"{problem}. Expected a row that names the columns {', '.join(required)}.", partly=bool(found))
@@ -212,7 +218,8 @@ def _find_header(
 
 def _read_cells(path: Path, lines: Iterable[str], delimiter: str, above: int) -> pa.ListArray:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    batches, count = [], above
+    batches: list[pa.Array] = []
+    count = above
     while True:
         batch: list[list[str]] = []
         try:

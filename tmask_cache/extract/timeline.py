@@ -18,7 +18,7 @@ from tmask_cache.extract.images import check_image, image_files
 from tmask_cache.extract.pixels import orientation
 from tmask_cache.extract.seek_index import VERSION_TAG, Integers, SeekIndex, checksum, position
 from tmask_cache.extract.stamps import DEFAULT_FPS, faults, frame_times
-from tmask_cache.extract.truncation import check_whole, truncated
+from tmask_cache.extract.truncation import check_transport, check_whole, truncated
 
 # This many frames are decoded to confirm what the packets say.
 _TRIAL_FRAMES = 12
@@ -98,7 +98,8 @@ def _read_packets(video: VideoFile) -> _Packets:
     stateful = False
     for number, packet in enumerate(video.packets()):
         check_length(video.path, number + 1)
-        if packet.is_corrupt:
+        # MPEG-TS also sets this where two files were joined, and has a check of its own.
+        if packet.is_corrupt and video.format != "mpegts":
             raise damaged(video.path, f"packet {number:,} is truncated or has lost data")
         contents = nal.inspect(codec, memoryview(packet), prefix) if prefix else unknown
         # A jump would miss a change of the decoder's set-up that travels beside the packets.
@@ -106,7 +107,7 @@ def _read_packets(video: VideoFile) -> _Packets:
         places.extend((position(packet), packet.size))
         stamps.extend(np.nan if stamp is None else stamp for stamp in (packet.pts, packet.dts))
         flags.extend((packet.is_keyframe, packet.is_discard, *contents))
-    _check_end(video, places)
+    _check_complete(video, places)
 
     positions, sizes = np.asarray(places).reshape(-1, 2).T
     pts, dts = np.asarray(stamps).reshape(-1, 2).T
@@ -130,12 +131,16 @@ def _read_packets(video: VideoFile) -> _Packets:
     )
 
 
-def _check_end(video: VideoFile, places: "array[int]") -> None:
-    """The truncations that show only once the packets have been read."""
+def _check_complete(video: VideoFile, places: "array[int]") -> None:
+    """The losses that show only once the file is open and its packets have been read."""
     size = video.path.stat().st_size
     index = video.stream.index_entries
     if video.format == "mov" and len(index) and index[-1].pos + index[-1].size > size:
         raise truncated(video.path, f"it has {size:,} bytes and its index lists frames beyond them")
+    if video.format == "avi" and (listed := sum(entry.size > 0 for entry in index)) > len(places) // 2:
+        raise damaged(video.path, f"its index lists {listed:,} frames and only {len(places) // 2:,} can be found")
+    if video.format == "mpegts":
+        check_transport(video.path, video.stream.id)
     if not places:
         raise VideoError(f"{video.path} holds no frames. Check that it plays.")
     if video.format == "yuv4mpegpipe" and places[-2] + places[-1] < size:
@@ -161,7 +166,7 @@ def _frames_from_packets(path: Path, packets: _Packets) -> _Frames | None:
         # The stream may reorder frames and the stamps never do: they could be in stored order.
         if video.decoder.has_b_frames and (by_time == numbers).all():
             return None
-        seen = []
+        seen: list[int | None] = []
         for number, packet in enumerate([*islice(video.packets(), count), None]):
             for frame in video.drain() if packet is None else video.decode(packet, number):
                 # An interlaced frame may be stored as two packets.

@@ -1,4 +1,4 @@
-"""Notice a file that was cut short. FFmpeg plays what is there and reports an ordinary end.
+"""Notice a file that was cut short or has a hole. FFmpeg plays what is there and reports an ordinary end.
 
 The evidence is the byte lengths in the container's own structure, never its frame count or duration, which are
 often wrong in whole files.
@@ -7,6 +7,9 @@ often wrong in whole files.
 import struct
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tmask_cache.errors import VideoError
 from tmask_cache.extract.container import damaged
@@ -20,10 +23,10 @@ def truncated(path: Path, cause: str) -> VideoError:
 
 
 def check_whole(path: Path) -> None:
-    """Raise if an MP4, MOV, AVI, MKV, WebM or MPEG-TS file ends before its structure does."""
+    """Raise if an MP4, MOV, AVI, MKV or WebM file ends before its structure does."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        head = file.read(1024)
+        head = file.read(8)
         if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
             end = _mp4_end(file, size)
         elif head[:4] == b"RIFF":
@@ -31,7 +34,7 @@ def check_whole(path: Path) -> None:
         elif int.from_bytes(head[:4]) == _EBML:
             end = _matroska_end(path, file, size)
         else:
-            end = _transport_end(file, head, size)
+            end = size
     if end > size:
         raise truncated(path, f"it has {size:,} bytes and its structure needs at least {end:,}")
 
@@ -87,10 +90,37 @@ def _matroska_end(path: Path, file: BinaryIO, size: int) -> int:
     return at
 
 
-def _transport_end(file: BinaryIO, head: bytes, size: int) -> int:
-    """MPEG-TS states no length, but is made of equal packets; those of .m2ts have 4 bytes before the sync byte."""
-    for stride, offset in ((188, 0), (192, 4)):
-        if head[offset::stride][:4] == bytes([_TS_SYNC] * 4):
-            file.seek(size - 188)
-            return size if file.read(1)[0] == _TS_SYNC else size + -size % stride
-    return size
+def check_transport(path: Path, stream_id: int) -> None:
+    """Raise if an MPEG-TS file ends inside a packet, or the counters of a stream's packets show that some are lost."""
+    with path.open("rb") as file:
+        head = file.read(204 * 8)
+        # .m2ts has 4 more bytes a packet and error-corrected captures 16. A capture can start inside a packet.
+        layouts = ((stride, start) for stride in (188, 192, 204) for start in range(stride))
+        found = next(((stride, start) for stride, start in layouts if set(head[start::stride]) == {_TS_SYNC}), None)
+        if found is None:
+            raise damaged(path, "it does not start with whole MPEG-TS packets")
+        stride, at = found
+        file.seek(at)
+        previous = np.zeros((0, 6), np.uint8)
+        while len(chunk := file.read(stride * 20_000)) > stride - 188:
+            if len(chunk) < 188 or stride - 188 < len(chunk) % stride < 188:
+                raise truncated(path, "it ends inside a packet")
+            data = np.frombuffer(chunk, np.uint8)
+            headers = np.lib.stride_tricks.sliding_window_view(data, 188)[::stride, :6]
+            sync, high, low, control, _, _ = headers.T
+            if (sync != _TS_SYNC).any():
+                raise damaged(path, f"its structure breaks at byte {at + stride * (sync != _TS_SYNC).argmax():,}")
+            ours = (high & 0x1F == stream_id >> 8) & (low == stream_id & 0xFF) & (control & 0x10 > 0)
+            previous = np.concatenate([previous[-1:], headers[ours]])
+            if _packets_lost(previous):
+                raise damaged(path, "some of its MPEG-TS packets are lost")
+            at += len(chunk)
+
+
+def _packets_lost(headers: NDArray[np.uint8]) -> bool:
+    _, starts, _, control, extra_bytes, extra_flags = headers[1:].T
+    counted = np.diff(headers[:, 3] & 0x0F) & 0x0F <= 1
+    announced = (control & 0x20 > 0) & (extra_bytes > 0) & (extra_flags & 0x80 > 0)
+    # Where two files were joined, the count starts again with a new frame.
+    joined = (control & 0x0F == 0) & (starts & 0x40 > 0)
+    return not (counted | announced | joined).all()

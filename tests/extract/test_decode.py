@@ -1,3 +1,4 @@
+import gc
 import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from tests.extract.videos import H264, HEVC, MPEG4, VP9, drawn_number, ffmpeg, f
 from tmask_cache.errors import VideoError
 from tmask_cache.extract.container import VideoFile
 from tmask_cache.extract.decode import FrameReader
-from tmask_cache.extract.pixels import upright
+from tmask_cache.extract.pixels import Resizer, upright
 from tmask_cache.extract.timeline import Timeline, scan
 
 OPEN_GOP = f"{H264} -x264-params open-gop=1"
@@ -244,3 +245,18 @@ def test_bad_requests_and_bad_indexes_are_refused(tmp_path):
     path.unlink()
     with FrameReader(path, timeline) as reader, pytest.raises(VideoError, match="does not exist"):
         list(reader.read([0]))
+
+
+def test_frames_are_freed_without_waiting_for_the_garbage_collector(tmp_path):
+    path = make_video(tmp_path / "a.mp4", 300)
+    resizer = Resizer(32, "crop")
+    with FrameReader(path, scan(path)) as reader:
+        gc.collect()
+        gc.disable()
+        try:
+            before = sum(type(item) is av.VideoFrame for item in gc.get_objects())
+            for picture in reader.read(range(300)):
+                resizer(picture)
+            assert sum(type(item) is av.VideoFrame for item in gc.get_objects()) - before < 10
+        finally:
+            gc.enable()

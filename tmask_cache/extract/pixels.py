@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import av
 import numpy as np
 from av.sidedata.sidedata import Type
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from tmask_cache.errors import VideoError
@@ -21,7 +21,6 @@ PREPROCESSING_VERSION = 1
 Box = tuple[float, float, float, float]
 Pixels = NDArray[np.uint8]
 
-_BICUBIC = int(Interpolation.BICUBIC | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND)
 # Scaling a whole frame to keep a sliver of it is wasteful past this many times the output's area.
 _MAX_WASTE = 32
 
@@ -73,29 +72,36 @@ def fitted_box(width: int, height: int, fit: Fit) -> Box:
 
 def upright(picture: Picture) -> Pixels:
     """The whole frame as displayed, RGB `[height, width, 3]`."""
-    return np.ascontiguousarray(_scaled(VideoReformatter(), picture, *picture.size))
+    return np.ascontiguousarray(_Scaler()(picture, *picture.size))
 
 
-def _scaled(scaler: VideoReformatter, picture: Picture, width: int, height: int) -> Pixels:
-    """The displayed frame at this size. Turning comes after scaling, where there are fewest pixels."""
-    frame, turn = picture.frame, picture.orientation
-    if turn.transpose:
-        width, height = height, width
-    # With nothing to scale, PyAV's default flags keep the result equal to its plain conversion.
-    flags = None if (width, height) == (frame.width, frame.height) else _BICUBIC
-    try:
-        rgb = scaler.reformat(
-            frame, width, height, "rgb24", interpolation=flags, src_color_range=frame.color_range, threads=1
-        )
-    except av.FFmpegError as error:
-        raise VideoError(
-            f"Frames of {frame.width}x{frame.height} {frame.format.name} with colour matrix {frame.colorspace} cannot "
-            f"be converted to {width}x{height} RGB ({error.strerror}). Re-encode the video as BT.601 or BT.709."
-        ) from None
-    pixels = cast(Pixels, rgb.to_ndarray())
-    if turn.transpose:
-        pixels = pixels.transpose(1, 0, 2)
-    return pixels[:: -1 if turn.flip_top_bottom else 1, :: -1 if turn.flip_left_right else 1]
+class _Scaler:
+    def __init__(self) -> None:
+        self._scale = VideoReformatter()
+        self._pack = VideoReformatter()
+
+    def __call__(self, picture: Picture, width: int, height: int) -> Pixels:
+        """The displayed frame at this size. Turning comes after scaling, where there are fewest pixels."""
+        frame, turn = picture.frame, picture.orientation
+        if turn.transpose:
+            width, height = height, width
+        try:
+            # With nothing to scale, this is exactly PyAV's plain conversion.
+            if (width, height) != (frame.width, frame.height):
+                # Planar RGB gives the same values as packed RGB in half the time: only it has vectorised output code.
+                frame = self._scale.reformat(
+                    frame, width, height, "gbrp", interpolation="BICUBIC", src_color_range=frame.color_range, threads=1
+                )
+            frame = self._pack.reformat(frame, format="rgb24", src_color_range=frame.color_range, threads=1)
+        except av.FFmpegError as error:
+            raise VideoError(
+                f"Frames of {frame.width}x{frame.height} {frame.format.name} with colour matrix {frame.colorspace} "
+                f"cannot be converted to {width}x{height} RGB ({error.strerror}). Re-encode the video as BT.709."
+            ) from None
+        pixels = cast(Pixels, frame.to_ndarray())
+        if turn.transpose:
+            pixels = pixels.transpose(1, 0, 2)
+        return pixels[:: -1 if turn.flip_top_bottom else 1, :: -1 if turn.flip_left_right else 1]
 
 
 class Resizer:
@@ -105,7 +111,7 @@ class Resizer:
         self.size = size
         self.fit = fit
         # A scaler computes its filters anew whenever the sizes change, so each pair of sizes keeps its own.
-        self._scaler = lru_cache(maxsize=32)(lambda *sizes: VideoReformatter())
+        self._scaler = lru_cache(maxsize=32)(lambda *sizes: _Scaler())
 
     def __call__(self, picture: Picture, window: Box | None = None) -> Pixels:
         """`window` is the left, top, right and bottom of the part to zoom into, as fractions of the fitted square."""
@@ -126,7 +132,7 @@ class Resizer:
             width, x = self._placement(picture.size[0], left, right)
             height, y = self._placement(picture.size[1], top, bottom)
         scaler = self._scaler(picture.frame.width, picture.frame.height, width, height)
-        scaled = _scaled(scaler, picture, width, height)
+        scaled = scaler(picture, width, height)
         part = scaled[max(y, 0) : max(y + self.size, 0), max(x, 0) : max(x + self.size, 0)]
         square = np.zeros((self.size, self.size, 3), np.uint8)
         square[max(-y, 0) :, max(-x, 0) :][: part.shape[0], : part.shape[1]] = part

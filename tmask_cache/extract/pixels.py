@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import av
 import numpy as np
 from av.sidedata.sidedata import Type
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
 from tmask_cache.errors import VideoError
@@ -21,6 +21,8 @@ PREPROCESSING_VERSION = 1
 Box = tuple[float, float, float, float]
 Pixels = NDArray[np.uint8]
 
+# With SWS_ACCURATE_RND, which PyAV 17 does not name. Without it a large reduction darkens the frame.
+_BICUBIC = int(Interpolation.BICUBIC) | 0x40000
 # Scaling a whole frame to keep a sliver of it is wasteful past this many times the output's area.
 _MAX_WASTE = 32
 
@@ -90,7 +92,7 @@ class _Scaler:
             if (width, height) != (frame.width, frame.height):
                 # Planar RGB gives the same values as packed RGB in half the time: only it has vectorised output code.
                 frame = self._scale.reformat(
-                    frame, width, height, "gbrp", interpolation="BICUBIC", src_color_range=frame.color_range, threads=1
+                    frame, width, height, "gbrp", interpolation=_BICUBIC, src_color_range=frame.color_range, threads=1
                 )
             frame = self._pack.reformat(frame, format="rgb24", src_color_range=frame.color_range, threads=1)
         except av.FFmpegError as error:

@@ -20,6 +20,10 @@ def _several(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
 
 
+def _import_path(value: Any) -> Any:
+    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_several)]
 Parts = Annotated[tuple[Part, ...], BeforeValidator(_several)]
 
@@ -48,6 +52,9 @@ class Settings(BaseModel):
         """The settings that were not left out; with `kind`, only those that it has."""
         names = (kind or type(self)).model_fields
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+    def changed(self, **values: Any) -> Self:
+        return type(self)(**{**self.given(), **values})
 
     def narrowed(self, kind: type[S]) -> S:
         """The part of these settings that `kind` describes."""
@@ -132,7 +139,9 @@ class ThresholdSettings(DataSettings):
 class ProbeSettings(DataSettings):
     """How one probe is trained."""
 
-    probe: str = Field(default="step", description="linear, attn, self-attn, step or tempo.")
+    probe: Annotated[str, BeforeValidator(_import_path)] = Field(
+        default="step", description="linear, attn, self-attn, step, tempo, or module:Class for your own."
+    )
     mask: Literal["tmask", "none", "random"] = Field(default="tmask", description="Which tokens are removed as keys.")
     tau: float | None = Field(default=None, ge=0, description="Use this threshold instead of a fitted one.")
     delta: float | None = Field(default=None, ge=0, description="Use the fitted mode plus this offset.")
@@ -147,6 +156,7 @@ class ProbeSettings(DataSettings):
     balance: bool = Field(default=False, description="Adjust the training logits by class frequency.")
     augment: int = Field(default=0, ge=0, le=100, description="Also train on this many cached variants of each clip.")
     flip: bool = Field(default=False, description="Use the variants that were extracted with --flip.")
+    test_view: Names = Field(default=(), description="View to score on; repeatable. Default: all.")
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto", description="Type of the probe's matrix products."
     )

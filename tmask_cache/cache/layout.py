@@ -1,0 +1,112 @@
+"""The files of one cache, and its description. docs/formats.md has the same in prose."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from filelock import BaseFileLock, FileLock
+
+from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.shards import IndexArray, RowArray
+from tmask_cache.errors import CacheError
+from tmask_cache.files import check_version, digest, write_json
+from tmask_cache.settings import Sampling
+
+FORMAT_VERSION = 1
+REPAIR = "Run `tmask-cache verify --repair`, then `tmask-cache extract`."
+DESCRIPTIONS = ("records/zarr.json", "zarr.json")
+"""The description is kept twice: it is the one thing that repair could not otherwise rebuild."""
+
+_SHARD_BYTES = 64 * 2**20
+_MOST_SHARD_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    path: Path
+    identity: Identity
+    shard_rows: int
+    samplings: tuple[Sampling, ...] = ()
+
+    @classmethod
+    def new(cls, path: Path, identity: Identity) -> "Layout":
+        return cls(path, identity, max(1, min(_MOST_SHARD_ROWS, _SHARD_BYTES // (identity.patches * identity.dim))))
+
+    @classmethod
+    def read(cls, path: Path, file: str = "zarr.json") -> "Layout":
+        try:
+            content = json.loads((path / file).read_bytes())
+            described = content["attributes"]
+            sound = content == _group({key: value for key, value in described.items() if key != "checksum"})
+        except (FileNotFoundError, NotADirectoryError):
+            raise CacheError(
+                f"{path} has no {file}, so it is not a token cache, or a damaged one. If damaged: {REPAIR}"
+            ) from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            sound = False
+        if not sound:
+            raise CacheError(f"{path / file} is damaged. {REPAIR}")
+        check_version(path, described["format_version"], FORMAT_VERSION)
+        samplings = tuple(Sampling(**sampling) for sampling in described["samplings"])
+        return cls(path, Identity(**described["identity"]), described["shard_rows"], samplings)
+
+    def write(self) -> None:
+        described = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": self.identity.fingerprint,
+            "identity": asdict(self.identity),
+            "shard_rows": self.shard_rows,
+            "samplings": [sampling.model_dump() for sampling in self.samplings],
+            "index_columns": ["video", "variant", "frame", *(f"{name}_crc32c" for name in self.arrays)],
+        }
+        for file in DESCRIPTIONS:
+            write_json(self.path / file, _group(described))
+
+    def serving(self, sampling: Sampling) -> "Layout":
+        return replace(self, samplings=tuple(dict.fromkeys([*self.samplings, sampling.canonical()])))
+
+    @cached_property
+    def arrays(self) -> dict[str, RowArray]:
+        patches, dim, storage = self.identity.patches, self.identity.dim, self.identity.storage
+        shapes = {"tokens": (patches, storage, "patches"), "pooled": (2, "float16", "cls_mean")}
+        if storage == "uint8":
+            shapes["scale"] = (2, "float16", "minimum_step")
+        return {
+            name: RowArray(self.path / name, (length, dim), dtype, (axis, "dim"), self.shard_rows)
+            for name, (length, dtype, axis) in shapes.items()
+        }
+
+    @cached_property
+    def index(self) -> IndexArray:
+        return IndexArray(self.path / "index", (3 + len(self.arrays),), "int64", ("columns",), self.shard_rows)
+
+    @property
+    def frame_bytes(self) -> int:
+        return sum(array.row_bytes + 20 for array in self.arrays.values()) + self.index.row_bytes
+
+    @property
+    def videos(self) -> Path:
+        return self.path / "records" / "videos.parquet"
+
+    @property
+    def claims(self) -> Path:
+        return self.path / "records" / "claims"
+
+    def claimed(self) -> set[int]:
+        """The shards that a writer has begun and not finished."""
+        return {int(file.stem) for file in self.claims.glob("[0-9]*.npy")}
+
+    def lock(self) -> BaseFileLock:
+        """Held briefly by whoever changes the list of shards, of videos or of samplings."""
+        return FileLock(self.path / "records" / "lock")
+
+    def resize(self, shards: int) -> None:
+        # The index goes last: its length is the number of shards.
+        for array in (*self.arrays.values(), self.index):
+            array.resize(shards)
+
+
+def _group(described: dict[str, Any]) -> dict[str, Any]:
+    return {"zarr_format": 3, "node_type": "group", "attributes": {**described, "checksum": digest(described)}}

@@ -1,0 +1,113 @@
+"""Reading a token cache. What is absent or damaged raises; nothing reads as zeros."""
+
+import itertools
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.index import Index, make_keys
+from tmask_cache.cache.layout import REPAIR, Layout
+from tmask_cache.cache.shards import Damage, RowArray
+from tmask_cache.cache.videos import Video, Videos
+from tmask_cache.errors import CacheError, some
+from tmask_cache.files import PathLike, user_path
+
+
+class TokenCache:
+    """A snapshot of a cache. It holds no open file, so threads and forked workers can share it."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = user_path(path)
+        self.layout = Layout.read(self.path)
+        self.identity: Identity = self.layout.identity
+
+    @cached_property
+    def index(self) -> Index:
+        return Index(self.layout)
+
+    @cached_property
+    def videos(self) -> Videos:
+        """The videos by their names in the manifest."""
+        return Videos(self.layout.videos)
+
+    def frames(self, video: str, variant: int = 0) -> np.ndarray:
+        """The source frame numbers that the cache holds of a video, ascending."""
+        found = self._video(video)
+        self.index.refuse_damage(f"The frames of {video} cannot be listed")
+        every = np.arange(len(found.microseconds))
+        return every[self.index.rows(make_keys(found.id, variant, every)) >= 0]
+
+    def seconds(self, video: str, frames: Sequence[int] | np.ndarray) -> np.ndarray:
+        """When each frame is shown, from the video's start."""
+        return self._video(video).microseconds[np.asarray(frames, np.int64)] / 1e6
+
+    def tokens(self, video: str, frames: Sequence[int] | np.ndarray, variant: int = 0) -> np.ndarray:
+        """float32 patch tokens [frames, patches, dim] of the given source frames."""
+        import torch
+
+        from tmask_cache.cache.quantise import dequantise
+
+        rows = self.rows(video, frames, variant)
+        scale = torch.from_numpy(self.read("scale", rows)) if "scale" in self.layout.arrays else None
+        return dequantise(torch.from_numpy(self.read("tokens", rows)), scale).numpy()
+
+    def pooled(self, video: str, frames: Sequence[int] | np.ndarray, variant: int = 0) -> np.ndarray:
+        """float32 [frames, 2, dim]: each frame's CLS token and its mean patch token."""
+        return self.read("pooled", self.rows(video, frames, variant)).astype(np.float32)
+
+    def rows(self, video: str, frames: Sequence[int] | np.ndarray, variant: int = 0) -> np.ndarray:
+        numbers = np.asarray(frames)
+        if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+            raise CacheError(f"Frames of {video} must be a list of whole numbers, not {frames!r}.")
+        found = self._video(video)
+        rows = self.index.rows(make_keys(found.id, variant, numbers.astype(np.int64)))
+        if (rows < 0).any():
+            absent = f"Frames {some(numbers[rows < 0])} of {video} are not in the cache {self.path.name}"
+            self.index.refuse_damage(absent)
+            raise CacheError(
+                f"{absent}. The video has {len(found.microseconds):,} frames, and `frames(video)` lists the cached "
+                "ones. Run `tmask-cache extract` with a sampling that includes these."
+            )
+        return rows
+
+    def read(self, array: str, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Rows of `tokens`, `scale` or `pooled` in their stored type, each checked against its checksum."""
+        source = self.layout.arrays[array]
+        out = source.empty(len(rows)) if out is None else out
+        targets = out.view(np.uint8).reshape(len(rows), source.row_bytes)
+        checksums = self.index.entries[rows, 3 + list(self.layout.arrays).index(array)]
+        shards, offsets = np.divmod(rows, source.shard_rows)
+        edges = [*np.flatnonzero(shards[1:] != shards[:-1]) + 1, len(rows)] if len(rows) else []
+        for start, end in itertools.pairwise([0, *edges]):
+            wanted = offsets[start:end].tolist(), checksums[start:end].tolist(), list(targets[start:end])
+            self._read_shard(source, int(shards[start]), wanted, rows)
+        return out
+
+    def check_shards(self, rows: np.ndarray) -> None:
+        """Raise if a file that holds any of these rows is missing or truncated. This reads no tokens."""
+        for shard in np.flatnonzero(np.bincount(rows // self.layout.shard_rows)).tolist():
+            for source in self.layout.arrays.values():
+                self._read_shard(source, shard, ([], [], []), rows)
+
+    def _read_shard(self, source: RowArray, shard: int, wanted: tuple[list, list, list], rows: np.ndarray) -> None:
+        try:
+            source.read(shard, int(self.index.counts[shard]), *wanted)
+        except Damage as damage:
+            names = self.videos.names_of(self.index.entries[rows[rows // source.shard_rows == shard], 0].tolist())
+            raise CacheError(f"The tokens of {some(names)} cannot be read: {damage}. {REPAIR}") from None
+
+    def _video(self, name: str) -> Video:
+        try:
+            return self.videos[name.replace("\\", "/")]
+        except KeyError:
+            raise CacheError(
+                f"The cache {self.path.name} has no video {name!r}. It has: {some(self.videos, 3) or 'none'}. "
+                "Name the video as the manifest does, or run `tmask-cache extract`."
+            ) from None
+
+
+def open_cache(path: PathLike) -> TokenCache:
+    """Open the cache at `path`, which is the `cache` that `extract` reports."""
+    return TokenCache(path)

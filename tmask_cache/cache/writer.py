@@ -1,0 +1,229 @@
+"""Adding to a token cache, beside any number of other writers.
+
+A writer takes the next shard number, publishes the frames that it will put there (a claim) and holds that claim's
+lock. It writes the arrays, then the shard's index, and only then drops the claim. So every shard number has a claim
+or an index, and a claim whose lock is free belonged to a process that died.
+"""
+
+import shutil
+import time
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from tmask_cache.cache.index import Index, KeyLookup
+from tmask_cache.cache.layout import REPAIR, Layout
+from tmask_cache.cache.shards import Damage
+from tmask_cache.cache.videos import Video, Videos, write_videos
+from tmask_cache.errors import CacheError, UserError, some
+from tmask_cache.files import PARTIAL, clear_partials, replacing, sync
+from tmask_cache.settings import Sampling
+
+_POLL_SECONDS = 0.2
+
+
+def create_cache(layout: Layout) -> None:
+    """Make the empty cache unless it exists. It appears whole or not at all."""
+    parent = layout.path.parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(parent / ".lock"):
+        if layout.path.exists():
+            return
+        draft = Layout(parent / f".new{PARTIAL}", layout.identity, layout.shard_rows)
+        shutil.rmtree(draft.path, ignore_errors=True)
+        draft.resize(0)
+        write_videos(draft.videos, [])
+        draft.write()
+        draft.path.rename(layout.path)
+        sync(parent)
+
+
+def register(path: Path, videos: Iterable[Video], sampling: Sampling, forget: Container[str] = ()) -> None:
+    """Record videos under their names, and that the cache serves this sampling. Writes only what is new."""
+    layout = Layout.read(path)
+    known = Videos(layout.videos)
+    changed = {video.name: video for video in videos if getattr(known.get(video.name), "stamp", None) != video.stamp}
+    forgotten = {name for name in known if name in forget}
+    if not changed and not forgotten and sampling.canonical() in layout.samplings:
+        return
+    with layout.lock():
+        if changed or forgotten:
+            merged = {**Videos(layout.videos), **changed}
+            write_videos(layout.videos, [video for video in merged.values() if video.name not in forgotten])
+        Layout.read(path).serving(sampling).write()
+
+
+def discard_shard(layout: Layout, shard: int) -> None:
+    """Remove a shard's files and record it as empty. Its number is never used again."""
+    for array in (*layout.arrays.values(), layout.index):
+        clear_partials(array.folder, array.file(shard).name)
+    # Removing comes first, so that there is room for the record on a full disk.
+    for array in layout.arrays.values():
+        array.file(shard).unlink(missing_ok=True)
+    layout.index.record(shard, layout.index.empty(0))
+
+
+@dataclass
+class Claim:
+    """The right to write one shard."""
+
+    layout: Layout
+    shard: int
+    keys: np.ndarray
+
+    def __post_init__(self) -> None:
+        self._file = self.layout.claims / f"{self.shard}.npy"
+        self._lock = FileLock(self._file.with_suffix(".lock"), thread_local=False)
+
+    def hold(self) -> bool:
+        """Take the claim's lock unless a living process has it."""
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            return False
+        return True
+
+    def publish(self) -> None:
+        with replacing(self._file) as partial, partial.open("wb") as file:
+            np.save(file, self.keys, allow_pickle=False)
+
+    def published(self) -> np.ndarray:
+        return np.asarray(np.load(self._file, allow_pickle=False))
+
+    def commit(self, keys: np.ndarray, arrays: dict[str, np.ndarray]) -> None:
+        """Write these rows, which are the claimed frames or some of them, and drop the claim."""
+        for rows in arrays.values():
+            if rows.dtype.kind == "f" and not (finite := np.isfinite(rows).all(axis=(1, 2))).all():
+                names = Videos(self.layout.videos).names_of(keys[~finite, 0].tolist())
+                raise UserError(
+                    f"The backbone gave tokens that are not finite, or too large to store, for frames "
+                    f"{some(keys[~finite, 2])} of {some(names, 3)}. They were not written. Check the weights; in "
+                    "float16, extract with --precision bfloat16 or float32."
+                )
+        if len(keys):
+            checksums = [array.write(self.shard, arrays[name]) for name, array in self.layout.arrays.items()]
+            self.layout.index.record(self.shard, np.column_stack([keys, *checksums]))
+        with self.layout.lock():
+            self.settle()
+
+    def settle(self) -> None:
+        """Under the cache's lock: keep the shard if its index was written, else discard it, and drop the claim."""
+        index = self.layout.index
+        try:
+            if self.shard < index.shards() and not index.file(self.shard).exists():
+                discard_shard(self.layout, self.shard)
+            self._file.unlink(missing_ok=True)
+            self._file.with_suffix(".lock").unlink(missing_ok=True)
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+def clear_dead_claims(layout: Layout, spare: Iterable[int] = ()) -> None:
+    """Under the cache's lock: settle what killed writers left."""
+    begun = {int(file.stem) for file in layout.claims.glob("[0-9]*")}
+    for shard in begun - set(spare):
+        if (claim := Claim(layout, shard, np.empty(0))).hold():
+            claim.settle()
+
+
+class Writer:
+    """Hands out claims until each of `keys` is in the cache, by this writer's work or another's."""
+
+    def __init__(self, path: Path, keys: np.ndarray) -> None:
+        self.layout = Layout.read(path)
+        self._keys, self._lookup = keys, KeyLookup(keys)
+        self._own: dict[int, Claim] = {}
+        self._others: dict[int, np.ndarray] = {}
+        """For each shard that another writer has in hand, the places of our keys in it."""
+        self._given_up = np.zeros(len(keys), bool)
+        self._next = 0
+        self.done_by_others = 0
+        with self.layout.lock():
+            for folder in (path, path / "records", self.layout.claims):
+                clear_partials(folder)
+            for array in (*self.layout.arrays.values(), self.layout.index):
+                clear_partials(array.folder, "zarr.json")
+            index = Index(self.layout)
+            index.refuse_damage("Nothing can be added to this cache")
+            self._taken = index.rows(keys) >= 0
+            self._seen = index.shards
+            self._others = {s: np.empty(0, np.int64) for s in index.claimed if s < index.shards and not index.counts[s]}
+            self._catch_up()
+
+    def claim(self) -> Claim | None:
+        """The next frames that nobody has in hand, or None when there are none just now."""
+        with self.layout.lock():
+            self._catch_up()
+            places = self._free_places()
+            if not len(places):
+                return None
+            claim = Claim(self.layout, self._seen, self._keys[places])
+            self.layout.claims.mkdir(exist_ok=True)
+            claim.hold()
+            self._own[claim.shard] = claim
+            claim.publish()
+            self._seen += 1
+            self.layout.resize(self._seen)
+            self._taken[places] = True
+            return claim
+
+    def give_up(self, video: int) -> None:
+        """Claim no more frames of a video that cannot be read."""
+        self._given_up |= self._keys[:, 0] == video
+
+    def wait_for_others(self) -> bool:
+        """Pause if another writer holds some of our frames, since it may yet die. False when none does."""
+        waiting = any(len(places) for places in self._others.values())
+        if waiting:
+            time.sleep(_POLL_SECONDS)
+        return waiting
+
+    def close(self) -> None:
+        """Discard the claims that were not committed."""
+        try:
+            for claim in self._own.values():
+                claim.release()
+            with self.layout.lock():
+                clear_dead_claims(self.layout)
+        except OSError:
+            pass  # On a full disk this can fail too. The next writer clears the claims, and the first error is shown.
+
+    def _catch_up(self) -> None:
+        try:
+            claimed = self.layout.claimed()
+            self._own = {shard: claim for shard, claim in self._own.items() if shard in claimed}
+            clear_dead_claims(self.layout, spare=self._own)
+            claimed, shards = self.layout.claimed(), self.layout.index.shards()
+            self._others |= {shard: np.empty(0, np.int64) for shard in range(self._seen, shards)}
+            self._seen = shards
+            for shard, places in list(self._others.items()):
+                if shard in claimed:
+                    self._others[shard] = self._take(Claim(self.layout, shard, np.empty(0)).published())
+                    continue
+                del self._others[shard]
+                self._taken[places] = False
+                self._next = int(places.min(initial=self._next))
+                self.done_by_others += len(self._take(self.layout.index.entries(shard)[:, :3]))
+        except Damage as damage:
+            raise CacheError(f"{damage}. {REPAIR}") from None
+
+    def _take(self, keys: np.ndarray) -> np.ndarray:
+        places = self._lookup.find(keys)
+        self._taken[places[places >= 0]] = True
+        return places[places >= 0]
+
+    def _free_places(self) -> np.ndarray:
+        found = np.empty(0, np.int64)
+        wanted = self.layout.shard_rows
+        while len(found) < wanted and self._next < len(self._keys):
+            ahead = slice(self._next, self._next + 4 * wanted)
+            free = self._next + np.flatnonzero(~(self._taken[ahead] | self._given_up[ahead]))
+            found = np.append(found, free[: wanted - len(found)])
+            self._next = int(found[-1]) + 1 if len(found) == wanted else min(ahead.stop, len(self._keys))
+        return found

@@ -1,0 +1,64 @@
+"""Devices, number types and copies between them."""
+
+import numpy as np
+import torch
+
+from tmask_cache.errors import UserError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """The named device, or for `auto` the first of CUDA, MPS and CPU that this machine has."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = [f"cuda:{number}" for number in range(gpus)] + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if wanted not in present:
+        raise UserError(f"There is no device {name!r} here. Give --device one of: auto, {', '.join(present)}.")
+    return torch.device(wanted)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device has bfloat16 matrix units. Emulated bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def training_precision(asked: str, device: torch.device) -> str:
+    if asked != "auto":
+        return asked
+    return "bfloat16" if has_bfloat16(device) else "float32"
+
+
+def backbone_precision(asked: str, device: torch.device) -> str:
+    """On a GPU float16 is as fast as bfloat16 and closer to float32; without gradients its range is enough."""
+    return "float16" if asked == "auto" and device.type != "cpu" else training_precision(asked, device)
+
+
+def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory for data on its way to or from `device`, pinned where that lets a copy overlap computing."""
+    return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device from a background thread, on a stream that does not wait for the computing one."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        copy = tensor.to(device, non_blocking=True)
+    copy.record_stream(torch.cuda.default_stream(device))
+    stream.synchronize()
+    return copy
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """A small array, such as indices, without waiting for the work that a CUDA device has queued."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -1,0 +1,86 @@
+"""Pixels in, rows of the cache out."""
+
+import contextlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.quantise import to_stored
+from tmask_cache.errors import UserError
+from tmask_cache.extract.backbones import Backbone, load_backbone
+from tmask_cache.extract.precision import LowPrecision
+from tmask_cache.hardware import DTYPES, host_buffer
+from tmask_cache.progress import log
+
+# On a CPU, activations should stay in the processor's cache; a GPU wants all the work it can get.
+_TOKENS_PER_BATCH = {"cpu": 2048, "mps": 8192, "cuda": 65536}
+
+
+class Encoder:
+    def __init__(self, backbone: Backbone, identity: Identity, device: torch.device) -> None:
+        self.identity, self.device = identity, device
+        self._backbone = backbone
+        backbone.model.to(device)
+        self._batch = max(1, _TOKENS_PER_BATCH[device.type] // identity.patches)
+        self._mean, self._std = (255 * torch.tensor(values, device=device) for values in (identity.mean, identity.std))
+        exact = identity.precision == "float32"
+        self._precision = contextlib.nullcontext() if exact else LowPrecision(DTYPES[identity.precision], device)
+
+    @classmethod
+    def matching(cls, identity: Identity, device: torch.device, backbone: str | None = None) -> "Encoder":
+        """Load the model that an existing cache or run was made with, from `backbone` if it has moved."""
+        loaded = load_backbone(backbone or identity.backbone, identity.image_size)
+        if loaded.identity(identity.encoding).fingerprint != identity.fingerprint:
+            raise UserError(
+                f"{loaded.name} does not have the weights and preprocessing that {identity.name} was made with. "
+                "Give the original model as --backbone, or extract a new cache."
+            )
+        return cls(loaded, identity, device)
+
+    def start(self, pixels: Tensor) -> Callable[[], dict[str, np.ndarray]]:
+        """Begin on uint8 [frames, height, width, 3]. The returned function waits for the rows, on any thread."""
+        stored: dict[str, Tensor] = {}
+        done = 0
+        while done < len(pixels):
+            try:
+                batch = self._encode(pixels[done : done + self._batch].to(self.device))
+            except torch.OutOfMemoryError:
+                if self._batch == 1:
+                    raise
+                self._batch //= 2
+                log.info(f"The device ran out of memory. Going on with {self._batch} frames at a time.")
+                continue
+            for name, rows in batch.items():
+                if name not in stored:
+                    stored[name] = host_buffer((len(pixels), *rows.shape[1:]), rows.dtype, self.device)
+                stored[name][done : done + len(rows)].copy_(rows, non_blocking=self.device.type == "cuda")
+            done += len(batch["tokens"])
+        copied = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
+
+        def finish() -> dict[str, np.ndarray]:
+            if copied is not None:
+                copied.synchronize()
+            return {name: rows.numpy() for name, rows in stored.items()}
+
+        return finish
+
+    @torch.no_grad()
+    def _encode(self, pixels: Tensor) -> dict[str, Tensor]:
+        frames = len(pixels)
+        # Kernels are chosen by shape. With every batch full, a frame's tokens do not depend on its neighbours.
+        if frames < self._batch:
+            pixels = torch.cat([pixels, pixels[:1].expand(self._batch - frames, -1, -1, -1)])
+        images = ((pixels - self._mean) / self._std).permute(0, 3, 1, 2)
+        with self._precision, torch.backends.cudnn.flags(enabled=True, allow_tf32=self.identity.precision != "float32"):
+            tokens = self._backbone.run(images)[:frames].float()
+        extra = tokens.shape[1] - self.identity.patches
+        if tokens.ndim != 3 or extra < 0 or tokens.shape[2] != self.identity.dim:
+            raise UserError(
+                f"{self._backbone.name} gave tokens of shape {tuple(tokens.shape[1:])}, where {self.identity.patches} "
+                f"patches of width {self.identity.dim} were expected. A backbone must be a plain vision transformer."
+            )
+        patches = tokens[:, extra:]
+        return to_stored(tokens[:, 0] if extra else patches.mean(1), patches, self.identity.storage)

@@ -1,0 +1,119 @@
+"""Each fast probe against its textbook form, on the same parameters."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tmask_cache.bench import textbook
+from tmask_cache.probes import key_weights as blocked
+from tmask_cache.probes.attentive import embed_together
+from tmask_cache.probes.base import Clips, Shape
+from tmask_cache.probes.catalogue import build_probe
+
+SHAPE = Shape(frames=4, patches=9, dim=128, classes=5)
+FORMS = {
+    "attn": ("attn", textbook.textbook_attn, lambda probe, clips: probe.embed(clips)),
+    "step, pooling first": ("step", textbook.textbook_step, lambda probe, clips: probe.embed_pooling_first(clips)),
+    "step, fused": ("step", textbook.textbook_step, lambda probe, clips: probe.embed_fused(clips)),
+    "self-attn, dropping": ("self-attn", textbook.textbook_self_attn, lambda p, clips: p.embed_block(clips, True)),
+    "self-attn, masking": ("self-attn", textbook.textbook_self_attn, lambda p, clips: p.embed_block(clips, False)),
+}
+
+
+def trained_looking(name, seed=0, device="cpu"):
+    """Fresh biases are 0 and fresh scales 1, which would hide a mistake in folding them."""
+    probe = build_probe(name, SHAPE, seed)
+    random = torch.Generator().manual_seed(seed)
+    for parameter in probe.parameters():
+        parameter.data += (0.3 if parameter.ndim == 1 else 0.03) * torch.randn(parameter.shape, generator=random)
+    return probe.to(device)
+
+
+def batch(masked, device="cpu"):
+    """Four clips with 0%, 30%, 70% and all of their later tokens masked."""
+    random = torch.Generator().manual_seed(1)
+    tokens = 0.5 + torch.randn(4, SHAPE.frames, SHAPE.patches, SHAPE.dim, generator=random)
+    keep = torch.rand(tokens.shape[:3], generator=random) >= torch.tensor([0, 0.3, 0.7, 1])[:, None, None]
+    keep[:, 0] = True
+    return tokens.to(device), keep.to(device) if masked else None
+
+
+def logits_and_gradients(probe, logits):
+    loss = torch.nn.functional.cross_entropy(logits.float(), torch.arange(len(logits), device=logits.device))
+    return logits, *torch.autograd.grad(loss, list(probe.parameters()))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_logits_and_gradients_equal_the_textbook(form, masked, device):
+    name, plain, fast = FORMS[form]
+    probe, (tokens, keep) = trained_looking(name, device=device), batch(masked, device)
+    ours = logits_and_gradients(probe, probe.classifier(fast(probe, Clips(tokens, keep))))
+    torch.testing.assert_close(ours, logits_and_gradients(probe, plain(probe, tokens, keep)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_bfloat16_stays_near_float32(form, device):
+    name, plain, fast = FORMS[form]
+    probe, (tokens, keep) = trained_looking(name, device=device), batch(True, device)
+    ours = logits_and_gradients(probe, probe.classifier(fast(probe, Clips(tokens.bfloat16(), keep))))
+    for own, exact in zip(ours, logits_and_gradients(probe, plain(probe, tokens, keep)), strict=True):
+        assert (own - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_wholly_static_clip_gives_finite_values(form):
+    name, _, fast = FORMS[form]
+    probe, tokens = trained_looking(name), torch.zeros(1, SHAPE.frames, SHAPE.patches, SHAPE.dim)
+    clips = Clips(tokens, textbook.textbook_mask(tokens, 0.2))
+    assert all(value.isfinite().all() for value in logits_and_gradients(probe, probe.classifier(fast(probe, clips))))
+
+
+@pytest.mark.parametrize("form", list(FORMS)[1:])
+def test_sampled_queries_average_to_the_exact_embedding(form):
+    name, _, fast = FORMS[form]
+    probe, (tokens, keep) = trained_looking(name), batch(True)
+    order = torch.stack([torch.randperm(SHAPE.frames * SHAPE.patches + probe.own_tokens) for _ in tokens])
+    pieces = [fast(probe, Clips(tokens, keep, some)) * some.shape[1] for some in order.split(10, dim=1)]
+    torch.testing.assert_close(sum(pieces) / order.shape[1], fast(probe, Clips(tokens, keep)), atol=1e-4, rtol=1e-4)
+
+
+def test_stacked_probes_each_get_their_own_mask():
+    probes, (tokens, keep) = [trained_looking("attn", seed) for seed in range(3)], batch(True)
+    masks = [keep, None, keep.flip(0)]
+    embeddings = embed_together(probes, [Clips(tokens, mask) for mask in masks])
+    for probe, mask, embedding in zip(probes, masks, embeddings, strict=True):
+        expected = textbook.textbook_attn(probe, tokens, mask)
+        torch.testing.assert_close(probe.classifier(embedding), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_linear_probe_equals_pooling_the_patches():
+    probe, (tokens, _) = trained_looking("linear"), batch(False)
+    cls = torch.randn(4, SHAPE.frames, SHAPE.dim)
+    pooled = torch.stack([cls, tokens.mean(2)], dim=2).mean(1, keepdim=True)
+    torch.testing.assert_close(probe(Clips(pooled)), textbook.textbook_linear(probe, tokens, cls))
+
+
+@pytest.mark.parametrize(("name", "sees_order"), [("attn", False), ("self-attn", False), ("step", True)])
+def test_only_step_sees_the_order_of_frames(name, sees_order):
+    probe, (tokens, _) = trained_looking(name), batch(False)
+    assert torch.allclose(probe(Clips(tokens)), probe(Clips(tokens.flip(1))), atol=1e-4) != sees_order
+
+
+def test_step_has_the_expected_size_at_vit_b():
+    probe = build_probe("step", Shape(16, 256, 768, 34))
+    assert round(sum(parameter.numel() for parameter in probe.parameters()) / 1e6, 2) == 2.40
+
+
+@given(st.integers(1, 5), st.integers(1, 70), st.integers(1, 40), st.sampled_from([16, 700, 5000]))
+def test_key_weights_do_not_depend_on_the_blocks(heads, queries, keys, block):
+    torch.manual_seed(0)
+    inputs = [torch.randn(heads, count, 8, requires_grad=True) for count in (queries, keys)]
+    upstream = torch.randn(heads, keys)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocked, "_SCORES_AT_ONCE", block)
+        ours = blocked.key_weights(*inputs)
+        gradients = torch.autograd.grad(ours, inputs, upstream)
+    plain = (inputs[0] @ inputs[1].mT).softmax(-1).mean(1)
+    torch.testing.assert_close((ours, *gradients), (plain, *torch.autograd.grad(plain, inputs, upstream)))

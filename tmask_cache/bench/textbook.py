@@ -1,0 +1,47 @@
+"""Each probe as a textbook would write it, on the same parameters as its fast form.
+
+These are the benchmarks' baselines and the tests' oracles. Attention is `nn.MultiheadAttention` with a key padding
+mask and `need_weights=False`, which selects PyTorch's fused kernel.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tmask_cache.probes.attentive import AttentiveProbe
+from tmask_cache.probes.linear import LinearProbe
+from tmask_cache.probes.self_attention import SelfAttentionProbe
+from tmask_cache.probes.step import StepProbe
+
+
+def _attend(attention: nn.MultiheadAttention, queries: Tensor, keys: Tensor, keep: Tensor | None) -> Tensor:
+    return attention(queries, keys, keys, key_padding_mask=None if keep is None else ~keep, need_weights=False)[0]
+
+
+def textbook_mask(tokens: Tensor, tau: float) -> Tensor:
+    moving = (tokens[:, 1:] - tokens[:, :-1]).abs().mean(-1) >= tau
+    return torch.cat([torch.ones_like(moving[:, :1]), moving], dim=1)
+
+
+def textbook_linear(probe: LinearProbe, tokens: Tensor, cls: Tensor) -> Tensor:
+    return probe.classifier(torch.cat([cls, tokens.mean(2)], dim=-1).mean(1))
+
+
+def textbook_attn(probe: AttentiveProbe, tokens: Tensor, keep: Tensor | None) -> Tensor:
+    x = probe.token_norm(tokens.flatten(1, 2))
+    query = probe.query.expand(len(x), 1, -1)
+    query = query + _attend(probe.attention, query, x, None if keep is None else keep.flatten(1))
+    return probe.classifier((query + probe.mlp(probe.mlp_norm(query)))[:, 0])
+
+
+def textbook_self_attn(probe: SelfAttentionProbe, tokens: Tensor, keep: Tensor | None) -> Tensor:
+    x = tokens.flatten(1, 2)
+    normed = probe.token_norm(x)
+    x = x + _attend(probe.attention, normed, normed, None if keep is None else keep.flatten(1))
+    return probe.classifier((x + probe.mlp(probe.mlp_norm(x))).mean(1))
+
+
+def textbook_step(probe: StepProbe, tokens: Tensor, keep: Tensor | None) -> Tensor:
+    x = torch.cat([probe.cls.expand(len(tokens), 1, -1), (tokens + probe.temporal[:, None]).flatten(1, 2)], dim=1)
+    keep = None if keep is None else F.pad(keep.flatten(1), (1, 0), value=True)
+    return probe.classifier(_attend(probe.attention, x, x, keep).mean(1))

@@ -1,0 +1,90 @@
+"""What every probe takes and gives."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+HEAD_WIDTH = 64
+NORM_EPSILON = 1e-5
+
+
+@dataclass(frozen=True)
+class Shape:
+    frames: int
+    patches: int
+    dim: int
+    classes: int
+    token_rms: float = 1.0
+    """The size of a typical token entry, which sets the initial size of what is added to tokens."""
+
+    @property
+    def heads(self) -> int:
+        """Heads of about 64 channels: 12 at ViT-B."""
+        return next(heads for heads in range(math.ceil(self.dim / HEAD_WIDTH), 0, -1) if self.dim % heads == 0)
+
+
+@dataclass(frozen=True)
+class Clips:
+    """A batch. The type of `tokens` is the type of the large matrix products; everything else is float32."""
+
+    tokens: Tensor
+    """[clips, frames, patches, dim]. For a probe that reads no patches: [clips, 1, 2, dim], mean CLS and patch."""
+    keep: Tensor | None = None
+    """Boolean [clips, frames, patches]: the tokens that serve as keys and values. None keeps all."""
+    queries: Tensor | None = None
+    """[clips, n]: which of a clip's flattened tokens serve as queries. None means all."""
+    inverse_norm: Tensor | None = None
+    """[clips, frames, patches]: `inverse_norm(tokens)`, where the caller has it already."""
+    seed: int = 0
+    """For a probe that draws random numbers, as dropout does."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, clips: slice) -> "Clips":
+        return replace(self, **{name: value[clips] for name, value in vars(self).items() if isinstance(value, Tensor)})  # type: ignore[arg-type]
+
+
+def inverse_norm(tokens: Tensor) -> Tensor:
+    """What LayerNorm multiplies each centred token by."""
+    tokens = tokens.float()
+    variance = torch.linalg.vector_norm(tokens, dim=-1).square() / tokens.shape[-1] - tokens.mean(-1).square()
+    return (variance.clamp(min=0) + NORM_EPSILON).rsqrt()
+
+
+class Probe(nn.Module):
+    """A clip embedding, then one linear layer."""
+
+    learning_rate: ClassVar[float]
+    """The default, set on validation clips."""
+    reads_patches: ClassVar[bool] = True
+    attends_between_tokens: ClassVar[bool] = False
+    """Such a probe costs the square of the token count: it runs on a few clips at a time and can sample queries."""
+    uses_inverse_norm: ClassVar[bool] = False
+    own_tokens: ClassVar[int] = 0
+    """Learned tokens after the patches, which can be sampled as queries too."""
+
+    classifier: nn.Module
+
+    def embed(self, clips: Clips) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, clips: Clips) -> Tensor:
+        return self.classifier(self.embed(clips))
+
+
+def mlp(dim: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(dim, 4 * dim), nn.GELU(), nn.Linear(4 * dim, dim))
+
+
+def project_values(attention: nn.MultiheadAttention, pooled: Tensor) -> Tensor:
+    """Attention's output from each head's weighted mean of its inputs, [clips, heads, dim].
+
+    The weights sum to 1, so the value projection commutes with the mean and is applied once per head.
+    """
+    weight = attention.in_proj_weight.chunk(3)[2].unflatten(0, (attention.num_heads, -1))
+    values = torch.bmm(pooled.transpose(0, 1), weight.mT).transpose(0, 1).flatten(1)
+    return attention.out_proj(values + attention.in_proj_bias.chunk(3)[2])

@@ -1,0 +1,20 @@
+"""Picking and reshaping rows of tokens, for the probes that attend between them."""
+
+from torch import Tensor
+
+
+def kept_rows(tokens: Tensor, keep: Tensor | None) -> Tensor:
+    """One clip's [tokens, dim] without its masked ones."""
+    return tokens if keep is None else tokens.index_select(0, keep.nonzero()[:, 0])
+
+
+def query_rows(tokens: Tensor, queries: Tensor | None) -> Tensor:
+    """[..., tokens, dim] at the places [..., n]."""
+    if queries is None:
+        return tokens
+    return tokens.index_select(0, queries) if tokens.ndim == 2 else tokens.take_along_dim(queries[..., None], dim=-2)
+
+
+def split_heads(rows: Tensor, heads: int) -> Tensor:
+    """[..., tokens, dim] to [..., heads, tokens, dim / heads]."""
+    return rows.unflatten(-1, (heads, -1)).transpose(-3, -2)

@@ -1,0 +1,97 @@
+"""`train-probe` and `evaluate`."""
+
+from collections.abc import Sequence
+
+from tmask_cache.cache.choice import cache_path, cache_paths
+from tmask_cache.cache.layout import Layout
+from tmask_cache.errors import UserError
+from tmask_cache.files import PathLike
+from tmask_cache.hardware import choose_device
+from tmask_cache.probes.catalogue import probe_class
+from tmask_cache.progress import log
+from tmask_cache.runs.predictions import Results
+from tmask_cache.runs.record import CURVE, Run, load_run, run_workspace
+from tmask_cache.settings import PARTS, Compute, DataSettings, ProbeSettings
+from tmask_cache.train.data import Data
+from tmask_cache.train.execution import execute, finished
+from tmask_cache.train.planning import Planner
+from tmask_cache.train.scoring import apply_heads, load_head, results_of, score_runs
+from tmask_cache.train.store import Room
+from tmask_cache.workspace import Workspace
+
+
+def train_probe(
+    settings: ProbeSettings | None = None, workspace: PathLike | None = None, compute: Compute | None = None
+) -> Run:
+    """Train one probe from the cache and score it. A finished run is reused, and an interrupted one resumes."""
+    settings, compute = settings or ProbeSettings(), compute or Compute()
+    kind = probe_class(settings.probe)
+    if settings.train_queries and not kind.attends_between_tokens:
+        raise UserError(
+            f"--train-queries is for step and self-attn. The {settings.probe} probe has no queries to sample."
+        )
+    if not kind.reads_patches and settings.given().keys() & {"mask", "tau", "delta"} and settings.mask != "none":
+        log.info("The linear probe reads no patch tokens, so it is never masked.")
+    device = choose_device(compute.device)
+    plan = Planner(Workspace(workspace), device).plan(settings)
+    if plan.threshold:
+        log.info(f"tau {plan.tau:.4f} = mode {plan.threshold.mode:.4f} + delta {plan.settings.delta:g}")
+    if finished(plan):
+        log.info(f"{plan.folder.name} has these settings and is finished. Reusing it.")
+    (run,) = execute([plan], device, compute.memory_gb)
+    if run.status == "diverged":
+        raise UserError(
+            f"The probe diverged at a learning rate of {run.settings['lr']:g} and has not been scored. "
+            f"Its losses are in {run.folder / CURVE}. Train again with a lower --lr."
+        )
+    return run
+
+
+def run_data(run: Run, workspace: Workspace, cache: str | None = None, exclude_missing: bool = False) -> Data:
+    """The cache and clips that a run was trained on. Any others are refused."""
+    paths = [cache_path(workspace, cache)] if cache else cache_paths(workspace)
+    own = [path for path in paths if Layout.read(path).identity.fingerprint == run.cache_fingerprint]
+    if not own:
+        raise UserError(
+            f"The run {run.name} was trained on the cache {run.settings['cache']}, "
+            f"and {cache or workspace.root} {'is another' if cache else 'does not hold it'}. "
+            "Give that cache with --cache, or train a probe on this one."
+        )
+    stored = {name: value for name, value in run.settings.items() if name in DataSettings.model_fields}
+    stored |= {"cache": str(own[0]), "backbone": None, "exclude_missing": exclude_missing or stored["exclude_missing"]}
+    data = Data(workspace, DataSettings(**stored))
+    if data.training_digest != run.training_data:
+        raise UserError(
+            f"The training or validation clips in {workspace.root} are not those that {run.name} was trained on: the "
+            "manifest or a video has changed, so its test clips may not be unseen. Run `tmask-cache train-probe` again."
+        )
+    return data
+
+
+def evaluate_run(
+    run: PathLike,
+    workspace: PathLike | None = None,
+    compute: Compute | None = None,
+    *,
+    views: Sequence[str] = (),
+    part: str = "test",
+    cache: str | None = None,
+    exclude_missing: bool = False,
+) -> Results:
+    """Score a run again. Scoring all its views' test clips also brings its record up to date."""
+    if part not in PARTS:
+        raise UserError(f"There is no part {part!r}. Give one of: {', '.join(PARTS)}.")
+    found, compute = load_run(run, workspace), compute or Compute()
+    room = Room.measure(choose_device(compute.device), compute.memory_gb)
+    head = load_head(found, room.device)
+    data = run_data(found, run_workspace(found, workspace), cache, exclude_missing)
+    clips = data.scored(part, views or found.settings["test_view"])
+    if not len(clips.clips):
+        raise UserError(f"There are no extracted {part} clips to score. `tmask-cache info` shows what is missing.")
+    if part == "test" and not views:
+        (found,) = score_runs([found], [head], data, clips, room)
+        if found.test is None:
+            raise UserError(f"The run {found.name} gives logits that are not finite. It is now marked as diverged.")
+        return found.test
+    (outputs,) = apply_heads([found], [head], data, clips.clips, room)
+    return results_of(found, clips, outputs.table(clips.clips))

@@ -1,0 +1,104 @@
+"""`sweep`: all the runs of a pipeline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tmask_cache.cache.choice import NotExtracted
+from tmask_cache.files import PathLike
+from tmask_cache.progress import log
+from tmask_cache.runs.metrics import Scores
+from tmask_cache.runs.predictions import Results
+from tmask_cache.runs.selection import choose_on_validation
+from tmask_cache.settings import Compute, ProbeSettings
+from tmask_cache.train.distribute import execute_anywhere, planning_device
+from tmask_cache.train.execution import finished
+from tmask_cache.train.pipeline import Pipeline
+from tmask_cache.train.planning import Planned, Planner
+from tmask_cache.train.thresholds import survey
+from tmask_cache.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class SweepRun:
+    settings: dict[str, Any]
+    status: Literal["done", "reused", "diverged", "to train", "needs extraction"]
+    run: Path | None = None
+    chosen: bool = False
+    """Whether its learning rate, weight decay and threshold are its method's best on validation clips."""
+    validation: Scores | None = None
+    test: Results | None = None
+
+
+@dataclass(frozen=True)
+class Swept:
+    runs: list[SweepRun]
+    missing: list[str]
+    """What has to be extracted first, with the commands. Only a dry run returns any."""
+
+
+def sweep_settings(
+    pipelines: Sequence[Pipeline], planner: Planner, overrides: ProbeSettings | None, seeds: Sequence[int]
+) -> list[ProbeSettings]:
+    replaced = {name: [value] for name, value in (overrides.given() if overrides else {}).items()}
+    replaced |= {"seed": list(seeds)} if seeds else {}
+    return [settings for pipeline in pipelines for settings in pipeline.expand(planner.manifest, replaced)]
+
+
+def run_sweep(
+    pipeline: PathLike | Sequence[PathLike],
+    workspace: PathLike | None = None,
+    compute: Compute | None = None,
+    *,
+    overrides: ProbeSettings | None = None,
+    seeds: Sequence[int] = (),
+    dry_run: bool = False,
+) -> Swept:
+    """Train and score every run of one or more pipelines. What `overrides` gives replaces the pipelines' values."""
+    compute = compute or Compute()
+    several = isinstance(pipeline, Sequence) and not isinstance(pipeline, str)
+    pipelines = [Pipeline.read(one) for one in (pipeline if several else [pipeline])]  # type: ignore[arg-type, union-attr]
+    planner = Planner(Workspace(workspace), planning_device(compute), dry_run)
+
+    plans: dict[Path, Planned] = {}
+    blocked = []
+    missing: dict[str, None] = {}
+    for settings in sweep_settings(pipelines, planner, overrides, seeds):
+        try:
+            plan = planner.plan(settings)
+            plans.setdefault(plan.folder, plan)
+        except NotExtracted as error:
+            blocked.append(SweepRun(settings.model_dump(mode="json"), "needs extraction"))
+            missing[str(error)] = None
+    reused = {folder for folder, plan in plans.items() if finished(plan)}
+    if dry_run:
+        listed = [
+            SweepRun(plan.settings.model_dump(mode="json"), "reused" if folder in reused else "to train", folder)
+            for folder, plan in plans.items()
+        ]
+        return Swept(listed + blocked, list(missing))
+    if missing:
+        raise NotExtracted("\n".join(missing))
+
+    log.info(f"{len(plans):,} runs, of which {len(reused):,} are finished.")
+    runs = execute_anywhere(list(plans.values()), compute)
+    if any(pipeline.survey for pipeline in pipelines):
+        for plan in {plan.threshold.name: plan for plan in plans.values() if plan.threshold}.values():
+            if plan.threshold and not plan.threshold.convergence:
+                survey(plan.data, plan.threshold).write(plan.threshold.path(planner.workspace))
+    chosen = {run.folder for run in choose_on_validation(runs)}
+    return Swept(
+        [
+            SweepRun(
+                run.settings,
+                "reused" if run.folder in reused and run.status == "done" else run.status,
+                run.folder,
+                run.folder in chosen,
+                run.validation,
+                run.test,
+            )
+            for run in runs
+        ],
+        [],
+    )

@@ -1,0 +1,146 @@
+"""`fit-threshold`, `train-probe`, `evaluate` and `sweep`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tmask_cache
+from tmask_cache.cli import show
+from tmask_cache.cli.command import DryRun, Outcome, command
+from tmask_cache.cluster import Cluster
+from tmask_cache.errors import UserError
+from tmask_cache.settings import Compute, ProbeSettings, ThresholdSettings
+
+if TYPE_CHECKING:
+    from tmask_cache.runs.record import Run
+    from tmask_cache.train.sweep import Swept
+
+app = typer.Typer()
+
+Seeds = Annotated[str | None, typer.Option(metavar="N|A,B,C", help="Run seeds 0 to N - 1, or the listed ones.")]
+_MOST_SEEDS = 1000
+
+
+@command(app, "fit-threshold")
+def fit_threshold(settings: ThresholdSettings, workspace: str | None) -> Outcome:
+    """Fit T-Mask's threshold on a few training clips."""
+    fitted = tmask_cache.fit_threshold(settings, workspace)
+
+    def text() -> None:
+        print(f"tau {fitted.tau:.4f} = mode {fitted.mode:.4f} + delta {fitted.delta:g}")
+        print(f"This masks {fitted.masked_fraction:.1%} of the tokens in {fitted.clips} clips.")
+        print(f"Histogram: {fitted.histogram}")
+        show.next_step(
+            "tmask-cache train-probe --probe step" + "".join(f" --train-view {view}" for view in settings.train_view)
+        )
+
+    return Outcome(fitted, text)
+
+
+def run_outcome(run: "Run") -> Outcome:
+    def text() -> None:
+        if run.validation and run.best_epoch:
+            print(f"Kept epoch {run.best_epoch}: {run.validation.balanced:.2f} balanced accuracy on validation clips.")
+        for part, left_out in run.left_out.items():
+            if summary := left_out.summary():
+                print(f"Of the {part} clips: {summary}.")
+        show.results(run.test) if run.test else print("There are no extracted test clips to score.")
+        print(f"Run: {run.folder}")
+        show.next_step("tmask-cache report")
+
+    shown = {"tau", "best_epoch", "parameters", "train_clips_per_second", "left_out", "validation", "test", "settings"}
+    return Outcome({"run": run.folder, **run.model_dump(mode="json", include=shown)}, text)
+
+
+@command(app, "train-probe")
+def train_probe(settings: ProbeSettings, compute: Compute, workspace: str | None) -> Outcome:
+    """Train a probe from the cache, and score it on every view."""
+    return run_outcome(tmask_cache.train_probe(settings, workspace, compute))
+
+
+@command(app, "evaluate")
+def evaluate(
+    compute: Compute,
+    workspace: str | None,
+    run: Annotated[
+        str | None, typer.Argument(help="A run's folder or name. With --predictions: that model's name.")
+    ] = None,
+    view: Annotated[list[str] | None, typer.Option(help="View to score; repeatable. Default: all.")] = None,
+    part: Annotated[str, typer.Option(metavar="train|val|test")] = "test",
+    cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
+    exclude_missing: Annotated[bool, typer.Option("--exclude-missing", help="Leave out uncached clips.")] = False,
+    predictions: Annotated[str | None, typer.Option(metavar="FILE", help="Score another model's logits.")] = None,
+    task: Annotated[str | None, typer.Option(help="With --predictions: that model's task.")] = None,
+    split: Annotated[int | None, typer.Option(help="With --predictions: its split.")] = None,
+    train_view: Annotated[list[str] | None, typer.Option(help="With --predictions: its training views.")] = None,
+) -> Outcome:
+    """Score a run, or another model's predictions, on the test clips of each view."""
+    if predictions:
+        how = {"task": task, "split": split, "train_view": train_view or (), "views": view or ()}
+        return run_outcome(
+            tmask_cache.score_predictions(predictions, workspace, name=run, exclude_missing=exclude_missing, **how)
+        )
+    if not run or task or train_view or split is not None:
+        raise UserError("Give a run, or --predictions FILE. --task, --split and --train-view go with --predictions.")
+    results = tmask_cache.evaluate_run(
+        run, workspace, compute, views=view or (), part=part, cache=cache, exclude_missing=exclude_missing
+    )
+    return Outcome({"part": part, "test": results}, lambda: show.results(results))
+
+
+def seed_list(typed: str | None) -> list[int]:
+    words = [word.strip() for word in (typed or "").split(",") if word.strip()]
+    if typed is None:
+        return []
+    if (
+        not words
+        or not all(word.isdecimal() for word in words)
+        or ("," not in typed and not 0 < int(typed) <= _MOST_SEEDS)
+    ):
+        raise UserError(
+            f"--seeds is {typed!r}. Give a count from 1 to {_MOST_SEEDS}, such as 3, or a list, such as 0,1,2."
+        )
+    return [int(word) for word in words] if "," in typed else list(range(int(typed)))
+
+
+def show_sweep(swept: "Swept") -> None:
+    """One row per run, with the settings in which the runs differ."""
+    names = [name for name in ProbeSettings.model_fields if name != "cache"]
+    varied = [name for name in names if name == "probe" or len({str(run.settings[name]) for run in swept.runs}) > 1]
+
+    def cell(value: object) -> str:
+        return "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
+
+    rows = []
+    for run in swept.runs:
+        scores = (run.validation, *((run.test.trained_view, run.test.cross_view) if run.test else (None, None)))
+        rows.append(
+            [*(cell(run.settings[name]) for name in varied), run.status + " *" * run.chosen, *map(show.percent, scores)]
+        )
+    show.table([*varied, "status", "validation", "trained view", "cross-view"], rows, names=len(varied) + 1)
+    if any(run.validation or run.test for run in swept.runs):
+        print("Balanced accuracy. * marks each method's learning rate and threshold, as chosen on validation clips.")
+    for message in swept.missing:
+        print(message)
+
+
+@command(app, "sweep")
+def sweep(
+    pipeline: Annotated[list[str], typer.Argument(help="A TOML file, or the name of a shipped pipeline.")],
+    overrides: ProbeSettings,
+    compute: Cluster,
+    workspace: str | None,
+    seeds: Seeds = None,
+    dry_run: DryRun = False,
+) -> Outcome:
+    """Train every run of a pipeline, sharing each read. Options replace the pipeline's values."""
+    swept = tmask_cache.run_sweep(
+        pipeline, workspace, compute, overrides=overrides, seeds=seed_list(seeds), dry_run=dry_run
+    )
+
+    def text() -> None:
+        show_sweep(swept)
+        if not dry_run:
+            show.next_step("tmask-cache report")
+
+    return Outcome(swept, text)

@@ -1,0 +1,5 @@
+"""`report`, `paper` and `demo`."""
+
+import typer
+
+app = typer.Typer()

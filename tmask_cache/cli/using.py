@@ -1,0 +1,5 @@
+"""`predict`, `export`, `list` and `remove`."""
+
+import typer
+
+app = typer.Typer()

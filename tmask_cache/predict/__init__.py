@@ -1,0 +1,1 @@
+"""Labelling a new video with a trained probe."""

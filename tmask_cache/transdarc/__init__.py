@@ -1,0 +1,1 @@
+"""TransDARC: calibrating clip embeddings towards the common classes, and its head."""

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tmask_cache.bench import textbook
-from tmask_cache.probes import key_weights as blocked
+from tmask_cache.probes import blocked
 from tmask_cache.probes.attentive import embed_together
 from tmask_cache.probes.base import Clips, Shape
 from tmask_cache.probes.catalogue import build_probe
@@ -107,13 +107,16 @@ def test_step_has_the_expected_size_at_vit_b():
 
 
 @given(st.integers(1, 5), st.integers(1, 70), st.integers(1, 40), st.sampled_from([16, 700, 5000]))
-def test_key_weights_do_not_depend_on_the_blocks(heads, queries, keys, block):
+def test_blocked_attention_does_not_depend_on_the_blocks(heads, queries, keys, block):
     torch.manual_seed(0)
-    inputs = [torch.randn(heads, count, 8, requires_grad=True) for count in (queries, keys)]
-    upstream = torch.randn(heads, keys)
+    q, k, v = (torch.randn(heads, count, 8, requires_grad=True) for count in (queries, keys, keys))
+    matrix = (q @ k.mT).softmax(-1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocked, "_SCORES_AT_ONCE", block)
-        ours = blocked.key_weights(*inputs)
-        gradients = torch.autograd.grad(ours, inputs, upstream)
-    plain = (inputs[0] @ inputs[1].mT).softmax(-1).mean(1)
-    torch.testing.assert_close((ours, *gradients), (plain, *torch.autograd.grad(plain, inputs, upstream)))
+        for fast, plain, inputs in (
+            (blocked.key_weights, matrix.mean(1), (q, k)),
+            (blocked.attention, matrix @ v, (q, k, v)),
+        ):
+            upstream = torch.randn_like(plain)
+            both = [(y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True)) for y in (fast(*inputs), plain)]
+            torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)

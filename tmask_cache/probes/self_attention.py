@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tmask_cache.probes import blocked
 from tmask_cache.probes.base import NORM_EPSILON, Clips, Probe, Shape, mlp
 from tmask_cache.probes.tokens import kept_rows, query_rows, split_heads
 
@@ -37,19 +38,19 @@ class SelfAttentionProbe(Probe):
         weight, bias = _folded(self.token_norm, self.attention.in_proj_weight, self.attention.in_proj_bias, dtype)
         projections = list(zip(weight.chunk(3), bias.chunk(3), strict=True))
 
-        def attend(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Tensor:
-            q, k, v = (
-                split_heads(F.linear(rows, *weights), self.attention.num_heads)
-                for rows, weights in zip((queries, keys, keys), projections, strict=True)
-            )
-            return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        def project(queries: Tensor, keys: Tensor) -> list[Tensor]:
+            each = zip((queries, keys, keys), projections, strict=True)
+            return [split_heads(F.linear(rows, *weights), self.attention.num_heads) for rows, weights in each]
 
         queries = query_rows(normed, clips.queries)
-        if drop_keys and keep is not None:
-            each = zip(queries, normed, keep, strict=True)
-            attended = torch.cat([attend(q[None], kept_rows(rows, kept)[None], None) for q, rows, kept in each])
+        if drop_keys:
+            masks = [None] * len(x) if keep is None else list(keep)
+            each = zip(queries, normed, masks, strict=True)
+            heads = torch.stack([_attend_one(*project(own, kept_rows(rows, mask))) for own, rows, mask in each])
         else:
-            attended = attend(queries, normed, None if keep is None else keep[:, None, None])
+            q, k, v = project(queries, normed)
+            heads = F.scaled_dot_product_attention(q, k, v, None if keep is None else keep[:, None, None])
+        attended = heads.transpose(1, 2).flatten(2)
         out = self.attention.out_proj
         update = F.linear(attended, out.weight.to(dtype), out.bias.to(dtype))
         stream = F.layer_norm(query_rows(x, clips.queries) + update, x.shape[-1:], eps=NORM_EPSILON)
@@ -61,3 +62,9 @@ class SelfAttentionProbe(Probe):
 
 def _folded(norm: nn.LayerNorm, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (weight * norm.weight).to(dtype), (bias + weight @ norm.bias).to(dtype)
+
+
+def _attend_one(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    if queries.dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
+        return blocked.attention(queries * queries.shape[-1] ** -0.5, keys, values)
+    return F.scaled_dot_product_attention(queries[None], keys[None], values[None])[0]

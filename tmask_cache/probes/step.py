@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tmask_cache.probes.base import Clips, Probe, Shape, project_values
-from tmask_cache.probes.key_weights import key_weights
+from tmask_cache.probes.blocked import key_weights
 from tmask_cache.probes.tokens import kept_rows, query_rows, split_heads
 
 

@@ -57,6 +57,8 @@ class Run(Record):
     threshold: str | None = None
     """The name of the threshold record that gave tau."""
     token_rms: float | None = None
+    clip_seconds: float | None = None
+    """The median length of the training clips."""
     parameters: int | None = None
     best_epoch: int | None = None
     train_clips_per_second: float | None = None

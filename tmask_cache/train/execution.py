@@ -73,6 +73,13 @@ def data_shape(data: Data) -> Shape:
     return Shape(data.sampling.frames, identity.patches, identity.dim, len(data.classes), float(rms) or 1.0)
 
 
+def _median_seconds(data: Data) -> float:
+    clips = data.train.clips
+    times = (data.cache.videos[name].microseconds for name in clips.table["video"].to_pylist())
+    frame_seconds = np.array([own[-1] / max(len(own) - 1, 1) / 1e6 for own in times])
+    return float(np.median((clips.ends - clips.starts) * frame_seconds))
+
+
 def _lock(plan: Planned, locks: contextlib.ExitStack) -> bool:
     plan.folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -149,6 +156,7 @@ def _train(plans: list[Planned], shape: Shape, room: Room) -> None:
             tau=plan.tau,
             threshold=plan.threshold.name if plan.threshold else None,
             token_rms=shape.token_rms,
+            clip_seconds=_median_seconds(data),
             parameters=sum(parameter.numel() for parameter in learner.head.probe.parameters()),
             best_epoch=None if learner.diverged else learner.best_epoch,
             train_clips_per_second=len(learner.curve) * len(labels) / learner.seconds,

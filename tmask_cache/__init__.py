@@ -19,7 +19,7 @@ _MODULES = {
     "external": ["score_predictions"],
     "predict.job": ["predict_video"],
     "study": ["build_report", "run_paper"],
-    "transdarc.calibrate": ["calibrate_run"],
+    "train.calibration": ["calibrate_run"],
     "transdarc.settings": ["CalibrationSettings"],
     "cache.reader": ["TokenCache", "open_cache"],
     "demo.run": ["run_demo"],

@@ -19,6 +19,11 @@ from tmask_cache.workspace import Workspace
 
 # The cache's fingerprint and the digest of the clips stand for these.
 _NOT_IDENTITY = {"cache", "backbone", "exclude_missing"}
+_LONGEST_WORD = 64
+
+
+def folder_word(probe: str) -> str:
+    return re.sub(r"[^A-Za-z0-9-]+", "-", probe.rpartition(":")[2])[:_LONGEST_WORD]
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class Planned:
     def folder(self) -> Path:
         settings, data = self.settings, self.data
         identity = [settings.model_dump(exclude=_NOT_IDENTITY), data.cache.identity.fingerprint, data.training_digest]
-        probe = re.sub(r"[^A-Za-z0-9-]+", "-", settings.probe.rpartition(":")[2])
+        probe = folder_word(settings.probe)
         return (
             data.workspace.runs
             / f"{probe}-{settings.mask}-{digest([identity, self.tau, code_digest(settings.probe)])[:12]}"

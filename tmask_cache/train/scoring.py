@@ -1,6 +1,8 @@
 """Scoring trained probes, and writing what they predicted into their runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,7 @@ from tmask_cache.hardware import DTYPES
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.progress import progress
+from tmask_cache.runs.calibration import read_calibration
 from tmask_cache.runs.metrics import label_numbers, score
 from tmask_cache.runs.predictions import Results, summarise
 from tmask_cache.runs.record import WEIGHTS, Run, now
@@ -25,6 +28,8 @@ from tmask_cache.train.inference import Outputs, infer
 from tmask_cache.train.learner import cross_entropy
 from tmask_cache.train.memory import clips_at_once
 from tmask_cache.train.store import Room
+from tmask_cache.transdarc.head import CalibratedClassifier
+from tmask_cache.transdarc.settings import PREFIX
 
 
 def run_shape(run: Run) -> Shape:
@@ -33,15 +38,38 @@ def run_shape(run: Run) -> Shape:
     return Shape(run.settings["frames"], patches, dim, len(run.classes), run.token_rms)
 
 
+@contextmanager
+def _weights(run: Run) -> Iterator[dict[str, torch.Tensor]]:
+    try:
+        yield load_file(run.folder / WEIGHTS)
+    except (OSError, SafetensorError, RuntimeError, KeyError) as error:
+        raise UserError(f"{run.folder / WEIGHTS} cannot be loaded: {error}. Remove the run and train again.") from error
+
+
+def load_classifier(run: Run) -> CalibratedClassifier:
+    """A calibrated run's head, which takes clip embeddings."""
+    with _weights(run) as weights:
+        own = {k.removeprefix("classifier."): v for k, v in weights.items() if k.startswith("classifier.")}
+        classifier = CalibratedClassifier(len(own["centre"]), len(run.classes), run.settings[PREFIX + "head"])
+        classifier.load_state_dict(own)
+    return classifier.eval()
+
+
 def load_head(run: Run, device: torch.device) -> Head:
-    """A run's trained probe. The run's folder is all that this needs."""
+    """A run's trained probe, with TransDARC's head as its classifier if calibrated. The folder is all that it needs."""
     if run.status == "diverged":
         raise UserError(f"The run {run.name} diverged, so it has no probe to use. Train again with a lower --lr.")
-    probe = build_probe(run.settings["probe"], run_shape(run))
-    try:
-        probe.load_state_dict(load_file(run.folder / WEIGHTS))
-    except (OSError, SafetensorError, RuntimeError) as error:
-        raise UserError(f"{run.folder / WEIGHTS} cannot be loaded: {error}. Remove the run and train again.") from error
+    if run.cache_identity is None:
+        raise UserError(
+            f"The run {run.name} was made from another model's outputs, so it has no probe that reads videos. "
+            "Give a run of `tmask-cache train-probe`, or one that was calibrated from such a run."
+        )
+    calibrated = run.kind == "calibrated"
+    probe = build_probe(run.settings["base_probe" if calibrated else "probe"], run_shape(run))
+    if calibrated:
+        probe.classifier = load_classifier(run)
+    with _weights(run) as weights:
+        probe.load_state_dict(weights)
     return Head(probe.to(device), run.settings["mask"], run.tau)
 
 
@@ -50,10 +78,20 @@ def apply_heads(
 ) -> list[Outputs]:
     """Outputs for at least one clip, of runs that share their batches."""
     settings = runs[0].settings
+    # A random mask belongs to the probe, whichever seed its head was calibrated with.
+    seed = read_calibration(runs[0]).base_seed if runs[0].kind == "calibrated" else settings["seed"]
     batches = Batches(data.cache, clips, needs_of(heads), DTYPES[settings["precision"]], room.device)
     at_once = clips_at_once(run_shape(runs[0]), settings["batch_size"], room)
     with progress("Scoring", len(clips), "clips") as advance:
-        return infer(heads, batches, settings["seed"], at_once, variant=variant, advance=advance)
+        outputs = infer(heads, batches, seed, at_once, variant=variant, advance=advance)
+    return [_per_clip(head, own) for head, own in zip(heads, outputs, strict=True)]
+
+
+def _per_clip(head: Head, outputs: Outputs) -> Outputs:
+    """TransDARC's head is not linear: it classifies the windows' mean embedding, as in its training."""
+    if not isinstance(head.probe.classifier, CalibratedClassifier):
+        return outputs
+    return replace(outputs, logits=head.probe.classifier.logits(torch.from_numpy(outputs.embeddings)).numpy())
 
 
 def results_of(run: Run, part: PartClips, predictions: pa.Table) -> Results:

@@ -1,5 +1,200 @@
 """`predict`, `export`, `list` and `remove`."""
 
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+import tmask_cache
+from tmask_cache.cli import show
+from tmask_cache.cli.command import DryRun, Outcome, command
+from tmask_cache.errors import UserError
+from tmask_cache.files import user_path
+from tmask_cache.predict.settings import PredictSettings
+from tmask_cache.settings import CacheChoice, Compute, Task
+from tmask_cache.workspace import Workspace
+
+if TYPE_CHECKING:
+    from tmask_cache.cleaning import Removal, Stored
+    from tmask_cache.exporting import Exported
+
 app = typer.Typer()
+export = typer.Typer(help="Write tokens, features, embeddings or predictions for other tools.", no_args_is_help=True)
+app.add_typer(export, name="export")
+
+_MOST_SEGMENTS_SHOWN = 40
+
+
+def _names_in(*folders: str) -> Callable[[typer.Context], list[str]]:
+    def complete(context: typer.Context) -> list[str]:
+        workspace = Workspace(context.params.get("workspace") or context.find_root().params.get("workspace"))
+        paths = (path for folder in folders for path in getattr(workspace, folder).glob("[!.]*"))
+        return sorted({path.name if path.is_dir() else path.stem for path in paths})
+
+    return complete
+
+
+RunName = Annotated[str, typer.Argument(help="A run's folder or name.", autocompletion=_names_in("runs"))]
+Hdf5 = Annotated[str, typer.Option(metavar="FILE.h5", help="The file to write.")]
+
+
+@command(app, "predict")
+def predict(
+    run: RunName,
+    video: Annotated[str, typer.Argument(help="A video file, or a folder of images.")],
+    settings: PredictSettings,
+    workspace: str | None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE.csv|FILE.json", help="The segments. Default: ./VIDEO-segments.csv.")
+    ] = None,
+    overlay: Annotated[
+        str | None, typer.Option(metavar="FILE.mp4", help="Also draw the labels and masks on the video.")
+    ] = None,
+    device: Annotated[str, typer.Option(help=Compute.model_fields["device"].description)] = Compute().device,
+) -> Outcome:
+    """Label a new video with a trained probe."""
+    out = out or f"./{user_path(video).stem}-segments.csv"
+    found = tmask_cache.predict_video(run, video, settings, workspace, out=out, overlay=overlay, device=device)
+
+    def text() -> None:
+        shown = found.segments[:_MOST_SEGMENTS_SHOWN]
+        rows = ([own.label, f"{own.start:.2f}", f"{own.end:.2f}", f"{own.confidence:.1%}"] for own in shown)
+        show.table(["label", "start (s)", "end (s)", "confidence"], rows)
+        if len(shown) < len(found.segments):
+            print(f"These are the first {len(shown)} of {len(found.segments):,} segments.")
+        for name, path in {"Segments": found.out, "Timeline": found.timeline, "Overlay": found.overlay}.items():
+            if path:
+                print(f"{name}: {path}")
+
+    keys = ("segments", "whole", "frames_encoded", "out", "timeline", "overlay")
+    return Outcome({key: getattr(found, key) for key in keys}, text)
+
+
+def _exported(done: "Exported", unit: str) -> Outcome:
+    return Outcome(done, lambda: print(f"Wrote {done.rows:,} {unit}, {_size(done.bytes)}, to {done.file}"))
+
+
+def _frame_export(name: str, description: str) -> None:
+    def frames(
+        out: Hdf5,
+        choice: CacheChoice,
+        task: Task,
+        workspace: str | None,
+        video: Annotated[list[str] | None, typer.Option(help="Only this video; repeatable.")] = None,
+        view: Annotated[list[str] | None, typer.Option(help="Only the clips of this view; repeatable.")] = None,
+        part: Annotated[list[str] | None, typer.Option(metavar="train|val|test", help="Only these clips.")] = None,
+        dtype: Annotated[str, typer.Option(metavar="float32|float16", help="Type of the values.")] = "float32",
+    ) -> Outcome:
+        done = tmask_cache.export_tokens(
+            out,
+            choice,
+            workspace,
+            pooled=name == "pooled",
+            dtype=dtype,
+            videos=video or (),
+            views=view or (),
+            parts=part or (),
+            task=task,
+        )
+        return _exported(done, "frames")
+
+    frames.__doc__ = description
+    command(export, name)(frames)
+
+
+_frame_export("tokens", "Each cached frame's patch tokens, to HDF5.")
+_frame_export("pooled", "Each cached frame's CLS token and mean patch token, to HDF5.")
+
+
+@command(export, "embeddings")
+def embeddings(
+    run: RunName,
+    out: Hdf5,
+    compute: Compute,
+    workspace: str | None,
+    cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
+    exclude_missing: Annotated[bool, typer.Option("--exclude-missing", help="Leave out uncached clips.")] = False,
+) -> Outcome:
+    """A run's embedding of each training, validation and test clip, to HDF5."""
+    done = tmask_cache.export_embeddings(run, out, workspace, compute, cache=cache, exclude_missing=exclude_missing)
+    return _exported(done, "clips")
+
+
+@command(export, "predictions")
+def predictions(
+    run: RunName,
+    out: Annotated[str, typer.Option(metavar="FILE.parquet", help="The file to write.")],
+    workspace: str | None,
+) -> Outcome:
+    """A run's prediction for each validation and test clip, to Parquet."""
+    return _exported(tmask_cache.export_predictions(run, out, workspace), "clips")
+
+
+def _size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)
+
+
+def _show_stored(stored: Iterable["Stored"]) -> None:
+    rows = ([item.kind, item.name, item.status, item.summary, _size(item.bytes)] for item in stored)
+    show.table(["kind", "name", "status", "", "size"], rows, names=4)
+
+
+@command(app, "list")
+def list_stored(workspace: str | None) -> Outcome:
+    """List the caches, runs and thresholds, with their sizes."""
+    stored = tmask_cache.list_stored(workspace)
+    total = sum(item.bytes for item in stored)
+
+    def text() -> None:
+        if stored:
+            _show_stored(stored)
+        held = ", ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in Counter(i.kind for i in stored).items())
+        print(f"{Workspace(workspace).root} holds {held or 'no caches, runs or thresholds'}: {_size(total)}.")
+
+    return Outcome({"stored": stored, "bytes": total}, text)
+
+
+def _show_removal(plan: "Removal") -> None:
+    print(f"To remove, {_size(plan.bytes)} in all:")
+    _show_stored(plan.removed)
+    if plan.dependents:
+        print("These were made from a cache above. They stay, unless you add --dependents.")
+        print("Such a run can still predict, but cannot be evaluated until its cache is extracted again.")
+        _show_stored(plan.dependents)
+
+
+@command(app, "remove")
+def remove(
+    names: Annotated[
+        list[str],
+        typer.Argument(
+            help="Names as `list` shows them, paths, or patterns such as 'step-*'.",
+            autocompletion=_names_in("caches", "runs", "thresholds"),
+        ),
+    ],
+    workspace: str | None,
+    dependents: Annotated[
+        bool, typer.Option("--dependents", help="Also remove the runs and thresholds made from a cache.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: DryRun = False,
+) -> Outcome:
+    """Remove caches, runs or thresholds, after showing what will go."""
+    plan = tmask_cache.remove_stored(names, workspace, dependents=dependents, dry_run=True)
+    if dry_run:
+        return Outcome(plan, lambda: _show_removal(plan))
+    # Standard output is kept for the result.
+    with redirect_stdout(sys.stderr):
+        _show_removal(plan)
+        if not yes:
+            print("Remove them? [y/N] ", end="", flush=True)
+    if not yes and sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise UserError("Nothing was removed. Answer y, or add --yes.")
+    # By path, so that nothing goes that has appeared since the question.
+    done = tmask_cache.remove_stored([item.path for item in plan.removed], workspace)
+    return Outcome(done, lambda: print(f"Removed {len(done.removed):,}, which freed {_size(done.bytes)}."))

@@ -1,0 +1,111 @@
+"""`predict`: label a new video with a trained run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tmask_cache.cache.identity import Identity
+from tmask_cache.destinations import destination
+from tmask_cache.errors import UserError
+from tmask_cache.extract.encoder import Encoder
+from tmask_cache.extract.sources import identify
+from tmask_cache.files import PathLike, replacing, user_path
+from tmask_cache.hardware import DTYPES, choose_device, has_bfloat16
+from tmask_cache.predict.outputs import timeline, write_segments
+from tmask_cache.predict.overlay import write_overlay
+from tmask_cache.predict.segments import Segment, find_segments
+from tmask_cache.predict.settings import PredictSettings
+from tmask_cache.predict.stream import Labeller
+from tmask_cache.predict.windows import edge_seconds, plan_windows
+from tmask_cache.progress import log, progress
+from tmask_cache.runs.record import CURVE, RECORD, Run, load_run
+from tmask_cache.settings import Sampling
+from tmask_cache.trained import trained_head
+
+
+@dataclass(frozen=True)
+class Predicted:
+    segments: list[Segment]
+    classes: list[str]
+    logits: np.ndarray
+    """[windows, classes]. Where the video is one clip, their mean is what `evaluate` gives that clip."""
+    spans: np.ndarray
+    """[windows, 2]: each window's first source frame and its last."""
+    whole: bool
+    """Whether the video was treated as one clip."""
+    frames_encoded: int
+    out: Path | None
+    timeline: Path | None
+    overlay: Path | None
+
+
+def predict_video(
+    run: PathLike,
+    video: PathLike,
+    settings: PredictSettings | None = None,
+    workspace: PathLike | None = None,
+    *,
+    out: PathLike | None = None,
+    overlay: PathLike | None = None,
+    device: str = "auto",
+) -> Predicted:
+    """Label a video with sliding windows. `out` is a CSV or JSON file, and gets a timeline picture beside it.
+
+    The workspace serves only to find a run by its name.
+    """
+    found, path, settings = load_run(run, workspace), user_path(video), settings or PredictSettings()
+    inputs = (path, found.folder / RECORD, found.folder / CURVE)
+    table = None if out is None else destination(out, (".csv", ".json"), inputs)
+    picture = None if table is None else destination(table.with_suffix(".png"), (".png",), inputs)
+    film = None if overlay is None else destination(overlay, (".mp4",), inputs)
+    where = choose_device(device)
+    head = trained_head(found, where)
+
+    source = identify(path.name, path)
+    sampling = Sampling(**{name: found.settings[name] for name in Sampling.model_fields})
+    slides = plan_windows(source.microseconds, sampling, found.clip_seconds, settings)
+    seconds, frames = edge_seconds(source.microseconds), len(slides.needed())
+    how = "as one clip" if slides.whole else f"in {len(slides.starts):,} windows"
+    log.info(f"Labelling {seconds[-1]:,.1f} s {how}, from {frames:,} of its {len(seconds) - 1:,} frames, on {where}.")
+
+    encoder = _load_encoder(found, where, settings.backbone)
+    labeller = Labeller(encoder, head, DTYPES[_native(found.settings["precision"], where)], found.settings["seed"])
+    with progress("Labelling", frames, "frames") as advance:
+        probed = labeller.probe(path, source, slides, film is not None, advance)
+    if not np.isfinite(probed.logits).all():
+        raise UserError(
+            f"The run {found.name} gives logits that are not finite on {path}. Its backbone ran in "
+            f"{encoder.identity.precision}: extract with --precision bfloat16 or float32, and train again."
+        )
+    segments = find_segments(slides, probed.logits, found.classes, seconds)
+
+    if table and picture:
+        write_segments(table, segments, {"video": str(path), "run": found.name})
+        title = f"{path.name}, labelled by {found.name}".encode(errors="replace").decode()
+        with replacing(picture) as partial:
+            timeline(segments, title).savefig(partial, format="png", dpi=150)
+    if film:
+        write_overlay(film, path, source, encoder.identity, segments, slides.pool, probed.masked)
+    spans = slides.pool[slides.starts[:, None] + [0, slides.window - 1]]
+    return Predicted(segments, found.classes, probed.logits, spans, slides.whole, frames, table, picture, film)
+
+
+def _native(precision: str, device: torch.device) -> str:
+    """A 16-bit type that the device would only emulate gives way to float32, which is then faster and no less exact."""
+    native = {"float32": True, "bfloat16": has_bfloat16(device), "float16": device.type != "cpu"}
+    return precision if native[precision] else "float32"
+
+
+def _load_encoder(run: Run, device: torch.device, backbone: str | None) -> Encoder:
+    assert run.cache_identity
+    identity = Identity(**run.cache_identity)
+    if (precision := _native(identity.precision, device)) != identity.precision:
+        log.info(f"The run's tokens were made in {identity.precision}, which {device} lacks. Using float32.")
+    if backbone is None and Path(identity.backbone).is_absolute() and not Path(identity.backbone).is_dir():
+        raise UserError(
+            f"The run {run.name} was made with the backbone in {identity.backbone}, which is not on this machine. "
+            "Copy that folder here and give it as --backbone FOLDER."
+        )
+    return Encoder.matching(replace(identity, precision=precision), device, backbone)

@@ -1,0 +1,107 @@
+"""A copy of the video with each frame's label below it and its masked patches dimmed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import Colorspace
+from matplotlib import font_manager
+from PIL import Image, ImageDraw, ImageFont
+
+from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.videos import Video
+from tmask_cache.extract.decode import FrameReader
+from tmask_cache.extract.pixels import Picture, fitted_box, upright
+from tmask_cache.extract.timeline import Timeline
+from tmask_cache.files import replacing
+from tmask_cache.predict.outputs import class_colours
+from tmask_cache.predict.segments import Segment
+from tmask_cache.progress import progress
+
+# Small videos are enlarged, so that the label can be read.
+_LONG_SIDE = (480, 1920)
+_NARROWEST = 270
+_DIMMING = 170
+_FRAMES_PER_READ = 256
+_MICROSECOND = Fraction(1, 10**6)
+
+
+class _Canvas:
+    """Draws frames at one size, which the first sets: a video may change size midway, and an MP4 may not."""
+
+    def __init__(self, first: Picture, identity: Identity) -> None:
+        scale = float(np.clip(max(first.size), *_LONG_SIDE)) / max(first.size)
+        self._size = max(2, 2 * round(first.size[0] * scale / 2)), max(2, 2 * round(first.size[1] * scale / 2))
+        self._bar = 2 * max(14, max(self._size) // 40)
+        self.width, self.height = max(_NARROWEST, self._size[0]), self._size[1] + self._bar
+        self._fit, self._side = identity.encoding.fit, math.isqrt(identity.patches)
+        self._font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), round(0.55 * self._bar))
+
+    def caption(self, segment: Segment, colour: Sequence[float]) -> Image.Image:
+        bar = Image.new("RGB", (self.width, self._bar))
+        draw, unit = ImageDraw.Draw(bar), self._bar
+        share = f"{segment.confidence:.0%}"
+        draw.rectangle((unit / 4, unit / 4, 3 * unit / 4, 3 * unit / 4), tuple(round(255 * c) for c in colour))
+        draw.text((unit, unit / 2), " ".join(segment.label[:200].split()), "white", self._font, "lm")
+        draw.rectangle((self.width - self._font.getlength(share) - unit / 2, 0, self.width, unit), "black")
+        draw.text((self.width - unit / 4, unit / 2), share, "white", self._font, "rm")
+        return bar
+
+    def draw(self, picture: Picture, caption: Image.Image, masked: np.ndarray | None) -> Image.Image:
+        image = Image.fromarray(upright(picture)).resize(self._size, Image.Resampling.BILINEAR)
+        scale = np.tile(np.divide(self._size, picture.size), 2)
+        left, top, right, bottom = np.rint(fitted_box(*picture.size, self._fit) * scale).astype(int).tolist()
+        if masked is not None and right > left and bottom > top:
+            grid = np.unpackbits(masked, count=self._side**2).reshape(self._side, -1) * np.uint8(_DIMMING)
+            shade = Image.fromarray(grid).resize((right - left, bottom - top), Image.Resampling.NEAREST)
+            image.paste("black", (left, top), shade)
+        if left > 0 or top > 0:
+            ImageDraw.Draw(image).rectangle((left, top, right, bottom), outline="white")
+        whole = Image.new("RGB", (self.width, self.height))
+        whole.paste(image, ((self.width - image.width) // 2, 0))
+        whole.paste(caption, (0, image.height))
+        return whole
+
+
+def write_overlay(
+    out: Path,
+    path: Path,
+    video: Video,
+    identity: Identity,
+    segments: Sequence[Segment],
+    pool: np.ndarray,
+    masked: np.ndarray | None,
+) -> None:
+    """A second pass over the video, since a frame's label depends on the frames after it. `masked` is by `pool`."""
+    colours, length = class_colours(segments), len(video.microseconds)
+    with (
+        FrameReader(path, Timeline(video.microseconds, video.seek)) as reader,
+        replacing(out) as partial,
+        av.open(f"file:{partial}", "w", format="mp4") as container,
+        progress("Drawing the overlay", length, "frames") as advance,
+    ):
+        canvas = _Canvas(next(reader.read([0])), identity)
+        rate = Fraction(length / segments[-1].end).limit_denominator(1001) or 1
+        stream = container.add_stream("libx264", rate, options={"crf": "20", "preset": "veryfast"})
+        stream.width, stream.height, stream.pix_fmt = canvas.width, canvas.height, "yuv420p"
+        # Players assume another matrix for large frames unless they are told which one the conversion used.
+        stream.codec_context.time_base, stream.codec_context.colorspace = _MICROSECOND, Colorspace.ITU601
+        for segment in segments:
+            caption = canvas.caption(segment, colours[segment.label])
+            for number, picture in _pictures(reader, range(segment.start_frame, segment.end_frame)):
+                # A sampled frame's mask tells what has changed since the sampled frame before it.
+                own = None if masked is None else masked[min(int(np.searchsorted(pool, number)), len(pool) - 1)]
+                frame = av.VideoFrame.from_image(canvas.draw(picture, caption, own))
+                frame.pts, frame.time_base = int(video.microseconds[number]), _MICROSECOND
+                container.mux(stream.encode(frame))
+                advance(1)
+        container.mux(stream.encode())
+
+
+def _pictures(reader: FrameReader, frames: range) -> Iterator[tuple[int, Picture]]:
+    for start in range(0, len(frames), _FRAMES_PER_READ):
+        some = frames[start : start + _FRAMES_PER_READ]
+        yield from zip(some, reader.read(some), strict=True)

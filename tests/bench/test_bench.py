@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+import torch
+
+import tmask_cache as tc
+from tests.worlds import World
+from tmask_cache.bench import synthetic, textbook
+from tmask_cache.extract.timeline import scan
+from tmask_cache.train.data import Data
+from tmask_cache.train.thresholds import middle_windows
+
+
+def test_every_benchmark_runs_and_leaves_nothing_behind(tmp_path, device):
+    world = World(tmp_path, "")
+    found = world.json("bench", "--small", "--repeats", 1, "--device", device)
+    compared = {row["work"]: row for row in found["rows"] if row["baseline"]}
+    assert {"attn", "20 attn probes in a sweep", "step, exact", "self-attn, 256 queries", "linear", "extract"} <= set(
+        compared
+    )
+    assert all(row["speed_up"] == row["ours"] / row["baseline"] for row in compared.values())
+    assert len(found["ceilings"]) >= 3
+    assert not list(world.workspace.iterdir())
+
+
+def test_synthetic_tokens_are_masked_like_the_papers(tmp_path):
+    data = Data(synthetic.token_workspace(tmp_path, {"v": {"train": 8}}, 64, 32), tc.DataSettings())
+    keep = textbook.textbook_mask(torch.stack(list(middle_windows(data, np.arange(8)))), synthetic.TAU)
+    assert 1 - keep.float().mean().item() == pytest.approx(0.19, abs=0.015)
+
+
+def test_the_repeated_video_runs_on_at_its_rate(tmp_path):
+    synthetic.cabin_like_video(tmp_path / "a.mp4", 180, 64, 48)
+    np.testing.assert_allclose(scan(tmp_path / "a.mp4").microseconds, np.arange(180) / 30 * 1e6, atol=1)

@@ -13,8 +13,8 @@ from PIL import Image, ImageOps
 from tmask_cache.errors import VideoError, some
 from tmask_cache.extract.container import MAX_SIDE, check_length, check_size
 from tmask_cache.extract.pixels import Picture
+from tmask_cache.manifest.videos import IMAGE_SUFFIXES
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP", "PPM")
 
 

@@ -15,7 +15,7 @@ _CPU_SCORES_AT_ONCE = 2**20
 
 
 class AttentiveProbe(Probe):
-    learning_rate = 1e-3
+    learning_rate = 3e-4
     uses_inverse_norm = True
 
     def __init__(self, shape: Shape) -> None:

@@ -13,12 +13,16 @@ def distance_mode(distances: ArrayLike) -> float:
     values = np.asarray(distances, np.float64).ravel()
     if not len(values) or not np.isfinite(values).all():
         raise UserError("A mode needs at least one distance, and all of them finite.")
-    lower, upper, top = np.quantile(values, [0.25, 0.75, 0.999])
-    if upper == lower:
-        return float(lower)
-    bandwidth = 0.9 * min(values.std(), (upper - lower) / 1.34) * len(values) ** -0.2
+    # The rule needs the width of the peak, which the long tail of moving tokens must not inflate. So it is taken
+    # from the shortest interval that holds a quarter of the values: 0.637 standard deviations of a Gaussian.
+    values, quarter = np.sort(values), max(1, len(values) // 4) % len(values)
+    spans = values[quarter:] - values[: len(values) - quarter]
+    densest, deviation = values[spans.argmin()], spans.min() / 0.637
+    if deviation == 0:
+        return float(densest)
+    bandwidth = 0.9 * deviation * len(values) ** -0.2
     # Bins far finer than the bandwidth turn the density into one convolution.
-    counts, edges = np.histogram(values, _BINS, (values.min(), min(top, upper + 20 * (upper - lower))))
+    counts, edges = np.histogram(values, _BINS, (max(values[0], densest - 20 * deviation), densest + 20 * deviation))
     width = edges[1] - edges[0]
     reach = min(int(4 * bandwidth / width) + 1, _BINS // 2 - 1)
     kernel = np.exp(-0.5 * (np.arange(-reach, reach + 1) * width / bandwidth) ** 2)

@@ -106,6 +106,8 @@ def _fitting(group: list[Planned], shape: Shape, room: Room) -> Iterator[list[Pl
 def _complete(plans: list[Planned], shape: Shape, device: torch.device, memory_gb: float | None) -> None:
     if untrained := [plan for plan in plans if not (plan.folder / RECORD).exists()]:
         _train(untrained, shape, Room.measure(device, memory_gb))
+    for plan in plans:
+        (plan.folder / CHECKPOINT).unlink(missing_ok=True)
     runs = [run for plan in plans if (run := read_run(plan.folder)).status == "done"]
     if runs:
         heads = [load_head(run, device) for run in runs]
@@ -164,4 +166,3 @@ def _train(plans: list[Planned], shape: Shape, room: Room) -> None:
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         )
         run.save()
-        (plan.folder / CHECKPOINT).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tmask_cache.hardware import to_device
@@ -70,6 +71,9 @@ def passes(
     """Embed the batch with every head. Each pass gives (head's number, clips, embeddings) that share one graph."""
     shown = [head.shown(batch, keep) for head, keep in zip(heads, masks, strict=True)]
     stacked = {n: head.probe for n, head in enumerate(heads) if isinstance(head.probe, AttentiveProbe)}
+    # A product's last bits depend on its shape. In float32 on a CPU, results are promised bit for bit.
+    if stacked and shown[next(iter(stacked))].tokens.dtype == torch.float32 and shown[0].tokens.is_cpu:
+        stacked = {}
     if stacked:
         embeddings = embed_together(list(stacked.values()), [shown[number] for number in stacked])
         yield [(number, slice(None), embedding) for number, embedding in zip(stacked, embeddings, strict=True)]

@@ -1,5 +1,70 @@
 """`report`, `paper` and `demo`."""
 
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+import tmask_cache
+from tmask_cache.cli import show
+from tmask_cache.cli.command import DryRun, Outcome, command
+from tmask_cache.cli.probing import Seeds, seed_list
+from tmask_cache.cluster import Cluster
+from tmask_cache.settings import Compute
+from tmask_cache.study_settings import StudySettings
+
+if TYPE_CHECKING:
+    from tmask_cache.study import Study
+
 app = typer.Typer()
+
+Out = Annotated[str | None, typer.Option(metavar="FOLDER", help="Where to write. Default: the workspace's report/.")]
+
+
+@command(app, "report")
+def report(workspace: str | None, out: Out = None) -> Outcome:
+    """Write one HTML page on all saved runs, with each table as CSV and LaTeX and each figure as PDF."""
+    written = tmask_cache.build_report(workspace, out=out)
+
+    def text() -> None:
+        if written.unused_runs:
+            print(f"Runs that could not be used: {len(written.unused_runs):,}. The report says why.")
+        print(f"Report: {written.page}")
+
+    return Outcome(written, text)
+
+
+def _show_study(study: "Study") -> None:
+    from tmask_cache.cli.probing import show_sweep
+    from tmask_cache.train.sweep import Swept
+
+    show_sweep(Swept(study.runs, []))
+    print(f"Report: {study.page}")
+
+
+@command(app, "paper")
+def paper(
+    settings: StudySettings,
+    compute: Cluster,
+    workspace: str | None,
+    seeds: Seeds = None,
+    out: Out = None,
+    dry_run: DryRun = False,
+) -> Outcome:
+    """Run the T-Mask study: extract what it needs, train its pipelines and write the report."""
+    study = tmask_cache.run_paper(settings, workspace, compute, seeds=seed_list(seeds), dry_run=dry_run, out=out)
+
+    def plan() -> None:
+        at_most = "At most " if settings.all_splits else ""
+        print(f"{at_most}{study.frames:,} frames to encode, {study.bytes / 1e9:,.2f} GB.")
+        counts = Counter((run.settings["backbone"], run.status) for run in study.runs)
+        show.table(["backbone", "status", "runs"], ([*key, count] for key, count in counts.items()), names=2)
+
+    return Outcome(study, plan if dry_run else lambda: _show_study(study))
+
+
+@command(app, "demo")
+def demo(compute: Compute, workspace: str | None) -> Outcome:
+    """Run a small study with DINOv2-S on a synthetic cabin, in ./demo-workspace unless --workspace is given."""
+    study = tmask_cache.run_demo(workspace, compute)
+    return Outcome(study, lambda: _show_study(study))

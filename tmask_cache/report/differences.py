@@ -1,0 +1,145 @@
+"""T-Mask minus its baseline, clip by clip, and whether that is more than noise."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tmask_cache.errors import some
+from tmask_cache.report.document import Block, Cell, Number, Table
+from tmask_cache.report.experiment import METRIC_NAMES, Experiment, Pair, Scope
+from tmask_cache.report.intervals import FEWEST_SUBJECTS, RESAMPLES, Gains
+from tmask_cache.report.methods import values_of
+
+
+@dataclass(frozen=True)
+class Compared:
+    """The test clips of a pair in one scope, pooled over splits. Values are means over seeds."""
+
+    pair: Pair
+    scope: Scope
+    clips: dict[str, np.ndarray]
+
+    @property
+    def names(self) -> list[Cell]:
+        return [self.pair.masked.setup, self.pair.baseline.name, self.scope.name]
+
+    @property
+    def has_subjects(self) -> bool:
+        return bool((self.clips["subjects"] != "").all())
+
+    def gains(self, metric: str, chosen: np.ndarray | slice = slice(None)) -> Gains:
+        clips = {name: values[chosen] for name, values in self.clips.items()}
+        same = np.zeros(len(clips["gain"]))
+        groups, labels = same if self.scope.pooled else clips["views"], same if metric == "top1" else clips["labels"]
+        return Gains(clips["gain"], clips["subjects"], groups, labels)
+
+
+def compare(experiment: Experiment, pair: Pair, scope: Scope) -> Compared:
+    splits = []
+    for split in values_of(pair.masked_runs, "split"):
+        baseline, masked = (
+            [experiment.outcomes(run) for run in runs if run.settings["split"] == split]
+            for runs in (pair.baseline_runs, pair.masked_runs)
+        )
+        first = masked[0]
+        clips = {name: getattr(first, name) for name in ("views", "labels", "subjects", "short", "masked_share")}
+        clips["gain"] = np.mean([own.correct for own in masked], 0) - np.mean([own.correct for own in baseline], 0)
+        within = first.within(scope.views)
+        splits.append({name: values[within] for name, values in clips.items() if values is not None})
+    return Compared(pair, scope, {name: np.concatenate([own[name] for own in splits]) for name in splits[0]})
+
+
+def differences_section(experiment: Experiment) -> Iterator[Block]:
+    compared = [
+        compare(experiment, pair, scope)
+        for pair in experiment.pairs
+        for scope in experiment.scopes
+        if all(map(scope.covers, pair.masked_runs))
+    ]
+    paired = [pair.masked for pair in experiment.pairs]
+    if alone := [method.title for method in experiment.methods if method.mask == "tmask" and method not in paired]:
+        yield (
+            f"No run with --mask none has the same settings, split and test clips as {some(alone, separator=' / ')}, "
+            "so there is nothing to subtract."
+        )
+    elif not compared:
+        yield "No probe has run both with and without T-Mask. `tmask-cache sweep probes` runs them all."
+    if not compared:
+        return
+
+    rows = [[*own.names, *_judged(own)] for own in compared]
+    parts = ("Difference", "Low", "High", "Verdict")
+    yield Table(
+        "differences",
+        "T-Mask minus baseline",
+        f"In percentage points, on the same clips, pooled over the splits and averaged over the seeds that both have. "
+        f"Low and high bound a 95% interval from {RESAMPLES:,} resamples of whole subjects, jointly across views. It "
+        "covers the choice of test subjects, not that of seeds, and is not corrected for the number of comparisons.",
+        [
+            "Setup",
+            "Probe",
+            "Views",
+            "Subjects",
+            *((METRIC_NAMES[m], part) for m in ("balanced", "top1") for part in parts),
+        ],
+        rows,
+    )
+    if not all(own.has_subjects for own in compared):
+        yield "Some test clips name no subject, so there is no interval. Add a subject column to the manifest."
+    if few := [own for own in compared if own.has_subjects and len(set(own.clips["subjects"])) < FEWEST_SUBJECTS]:
+        yield (
+            f"With fewer than {FEWEST_SUBJECTS} test subjects an interval cannot be trusted, so there is no verdict. "
+            "Further splits add subjects."
+        )
+        yield _by_subject(few)
+    yield from _short_and_full([own for own in compared if "short" in own.clips])
+
+
+def _judged(compared: Compared) -> list[Cell]:
+    cells: list[Cell] = [len(set(compared.clips["subjects"])) if compared.has_subjects else None]
+    for metric in ("balanced", "top1"):
+        gains = compared.gains(metric)
+        cells.append(Number(gains.difference(), signed=True))
+        if compared.has_subjects and (interval := gains.interval()):
+            cells += [Number(interval.low, signed=True), Number(interval.high, signed=True), interval.verdict]
+        else:
+            cells += [None, None, "no verdict"]
+    return cells
+
+
+def _by_subject(compared: list[Compared]) -> Table:
+    found = [own.gains("balanced").by_subject() for own in compared]
+    subjects = sorted({subject for own in found for subject in own}, key=lambda name: (len(name), name))
+    return Table(
+        "differences-by-subject",
+        "T-Mask minus baseline, by test subject",
+        "Balanced accuracy, in percentage points.",
+        ["Setup", "Probe", "Views", *(("Subject", subject) for subject in subjects)],
+        [
+            [*own.names, *(Number(gains[subject], signed=True) if subject in gains else None for subject in subjects)]
+            for own, gains in zip(compared, found, strict=True)
+        ],
+    )
+
+
+def _short_and_full(compared: list[Compared]) -> Iterator[Block]:
+    if not any(own.clips["short"].any() for own in compared):
+        yield "No test clip is too short for the sampling."
+        return
+
+    def cells(own: Compared, chosen: np.ndarray) -> list[Cell]:
+        if not chosen.any():
+            return [0, None, None]
+        share = Number(100 * float(own.clips["masked_share"][chosen].mean()), digits=1)
+        return [int(chosen.sum()), share, Number(own.gains("top1", chosen).difference(), signed=True)]
+
+    parts = ("Clips", "Masked %", "Top-1 gain")
+    yield Table(
+        "short-clips",
+        "Full and short clips",
+        "A short clip cannot fill a window, so its frames lie closer together or repeat, and more of it is masked. "
+        "The gain is T-Mask minus baseline, in percentage points.",
+        ["Setup", "Probe", "Views", *((kind, part) for kind in ("Full clips", "Short clips") for part in parts)],
+        [[*own.names, *cells(own, ~own.clips["short"]), *cells(own, own.clips["short"])] for own in compared],
+    )

@@ -1,0 +1,67 @@
+"""What a report is made of. Every string here is plain text; each output format escapes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Number:
+    value: float
+    spread: float | None = None
+    digits: int = 2
+    signed: bool = False
+
+    def shown(self, plus_minus: str = " ± ") -> str:
+        value = f"{self.value:{'+' * self.signed}z.{self.digits}f}"
+        return value if self.spread is None else f"{value}{plus_minus}{self.spread:.{self.digits}f}"
+
+
+Cell = str | int | Number | None
+"""None is shown as a dash."""
+Heading = str | tuple[str, str]
+"""A column's name, or the name of a group of columns and then its own."""
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """The stem of its files."""
+    title: str
+    caption: str
+    columns: Sequence[Heading]
+    rows: Sequence[Sequence[Cell]]
+    grouped: bool = True
+    """The first column is shown as a line above each stretch of rows that share it."""
+    folded: bool = False
+
+    @property
+    def headings(self) -> list[tuple[str, str]]:
+        return [("", column) if isinstance(column, str) else column for column in self.columns]
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+Block = Table | Plot | str
+"""A string is a paragraph."""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    prefix: str
+    """Put before the names of its files."""
+    sections: list[Section]

@@ -1,0 +1,58 @@
+"""What a run got right and wrong, clip by clip."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tmask_cache.runs.predictions import vectors
+from tmask_cache.runs.record import Run
+
+
+def scored_clips(run: Run) -> pa.Table:
+    predictions = run.predictions()
+    return predictions.filter(pc.equal(predictions["part"], "test"))
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One entry per test clip."""
+
+    clips: pa.Table
+    """What names each clip."""
+    views: np.ndarray
+    labels: np.ndarray
+    predicted: np.ndarray
+    subjects: np.ndarray
+    """Empty text where the manifest names none."""
+    short: np.ndarray | None
+    masked_share: np.ndarray | None
+
+    @classmethod
+    def read(cls, run: Run) -> "Outcomes":
+        table = scored_clips(run)
+
+        def optional(name: str) -> np.ndarray | None:
+            return table[name].to_numpy() if name in table.column_names else None
+
+        views, labels, subjects = (
+            np.array(table[name].fill_null("").to_pylist(), str) for name in ("view", "label", "subject")
+        )
+        predicted = np.array(run.classes)[vectors(table, "logits").argmax(1)]
+        clips = table.select(["video", "start_frame", "end_frame", "view", "label"])
+        return cls(clips, views, labels, predicted, subjects, optional("short"), optional("masked_share"))
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+    def within(self, views: Sequence[str]) -> np.ndarray:
+        return np.isin(self.views, views)
+
+    def mean(self, values: np.ndarray, chosen: np.ndarray, views: Sequence[str], pooled: bool) -> float | None:
+        """Of `values` over the chosen clips: of all these views together, or in each view and then over the views."""
+        groups = [self.within(views)] if pooled else [self.views == view for view in views]
+        means = [values[own].mean() for group in groups if (own := group & chosen).any()]
+        return float(np.mean(means)) if means else None

@@ -1,0 +1,53 @@
+"""Which saved runs a report may use, and why it leaves each of the others out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tmask_cache.errors import some
+from tmask_cache.files import digest
+from tmask_cache.manifest.clips import Manifest
+from tmask_cache.manifest.fingerprint import view_digests
+from tmask_cache.runs.record import Run
+from tmask_cache.settings import DataSettings
+
+# The cache's fingerprint stands for the first two. What the third did shows in the clips that were scored.
+_NOT_IDENTITY = ("cache", "backbone", "exclude_missing")
+
+
+def own_settings(run: Run, *without: str) -> dict[str, Any]:
+    """Everything that tells a run from another, less the named settings."""
+    settings = {name: value for name, value in run.settings.items() if name not in (*_NOT_IDENTITY, *without)}
+    return {**settings, "kind": run.kind, "cache": run.cache_fingerprint}
+
+
+def sort_out(runs: Sequence[Run], manifest: Manifest) -> tuple[list[Run], list[tuple[Run, str]]]:
+    """The current runs, diverged ones included, and those not to be scored with the reason. `runs` is oldest first."""
+    digests = {
+        pair: view_digests(manifest.select(*pair))
+        for pair in {(run.settings["task"], run.settings["split"]) for run in runs}
+    }
+    by_settings: dict[str, Run] = {}
+    by_data: dict[str, Run] = {}
+    current, unused = [], []
+    for run in reversed(runs):
+        now = digests[run.settings["task"], run.settings["split"]]
+        if changed := [view for view, own in run.manifest.items() if now.get(view) != own]:
+            unused.append((run, f"Outdated: the annotations of {some(changed)} have changed since."))
+            continue
+        settings = own_settings(run)
+        data = [settings.get(name) for name in DataSettings.model_fields]
+        if (newer := by_settings.setdefault(digest(settings), run)) is not run:
+            unused.append((run, f"Outdated: superseded by {newer.name}, which has the same settings."))
+        elif (
+            run.cache_fingerprint
+            and (newer := by_data.setdefault(digest(data), run)).training_data != run.training_data
+        ):
+            unused.append((run, f"Outdated: the later run {newer.name} found other training videos or clips."))
+        elif run.status == "diverged":
+            unused.append((run, "Diverged. Its values of the tuned settings are not chosen for any seed."))
+            current.append(run)
+        elif run.test is None:
+            unused.append((run, f"Not scored on test clips. Extract them, and run `tmask-cache evaluate {run.name}`."))
+        else:
+            current.append(run)
+    return current[::-1], unused[::-1]

@@ -6,22 +6,32 @@ import torch
 from tmask_cache.errors import UserError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CLUSTER_GPU = torch.device("cuda")
+"""A GPU on another machine, to plan for. `choose_device` never gives this: its GPUs have a number."""
+
+
+def _gpus() -> list[str]:
+    return [f"cuda:{number}" for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
 
 
 def choose_device(name: str = "auto") -> torch.device:
     """The named device, or for `auto` the first of CUDA, MPS and CPU that this machine has."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    present = [f"cuda:{number}" for number in range(gpus)] + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    present = _gpus() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if wanted not in present:
         raise UserError(f"There is no device {name!r} here. Give --device one of: auto, {', '.join(present)}.")
     return torch.device(wanted)
 
 
+def choose_devices(names: list[str]) -> list[torch.device]:
+    """`all` is every CUDA device, or what `auto` gives where there is none."""
+    return [choose_device(name) for name in ((_gpus() or ["auto"]) if names == ["all"] else names)]
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the device has bfloat16 matrix units. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+        return device == CLUSTER_GPU or torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 

@@ -13,19 +13,20 @@ import pyarrow.compute as pc
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.videos import Video
-from tmask_cache.cache.writer import create_cache, register
+from tmask_cache.cache.writer import clear_dead_claims, create_cache, register
 from tmask_cache.errors import UserError, some
+from tmask_cache.extract.distribute import encode_on_workers
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.loop import Work, encode_frames
 from tmask_cache.extract.plan import plan_frames
 from tmask_cache.extract.sources import identify_all
 from tmask_cache.extract.target import target_cache, target_sampling
 from tmask_cache.files import PathLike
-from tmask_cache.hardware import choose_device
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.progress import log, progress
 from tmask_cache.settings import Compute, ExtractSettings
+from tmask_cache.workers import Workers
 from tmask_cache.workspace import Workspace
 
 
@@ -68,7 +69,8 @@ def extract_tokens(
     started = time.perf_counter()
     settings, workspace, compute = settings or ExtractSettings(), Workspace(workspace), compute or Compute()
     manifest = load_manifest(workspace)
-    device = choose_device(compute.device)
+    workers = Workers(compute)
+    device = workers.planning_device
     clips = manifest.select(
         *manifest.resolve(settings.task, settings.split), manifest.view_names(settings.view), settings.part
     )
@@ -91,7 +93,7 @@ def extract_tokens(
     reused = len(plan.keys) - len(needed)
     log.info(
         f"{len(clips):,} clips need {len(plan.keys):,} frames ({layout.identity.summary()}; {sampling.options()}). "
-        f"{reused:,} are cached; {len(needed):,} are to encode on {device}, "
+        f"{reused:,} are cached; {len(needed):,} are to encode on {workers}, "
         f"{len(needed) * layout.frame_bytes / 1e9:,.2f} GB."
     )
     if plan.trimmed_clips:
@@ -106,9 +108,16 @@ def extract_tokens(
         sources = {
             video.id: (paths[name], video) for name, video in sorted(videos.items(), key=lambda v: paths[v[0]].exists())
         }
-        if len(needed) or layout.claimed():
+        if len(needed) and workers.in_this_process:
             with progress("Encoding", len(needed), "frames") as advance:
                 work = encode_frames(layout.path, needed, sources, Encoder(backbone, layout.identity, device), advance)
+        elif len(needed):
+            name = backbone.name
+            del backbone  # Each worker loads its own.
+            work = encode_on_workers(workers, workspace, layout, needed, sources, name, cache.index if cache else None)
+        elif layout.claimed():
+            with layout.lock():
+                clear_dead_claims(layout)
     result = Extracted(
         cache=layout.path,
         frames_needed=len(needed),

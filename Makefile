@@ -10,7 +10,7 @@ export TMASK_VIEW := $(value VIEW)
 unexport DATA VIEW
 IMPORT = if [ -n "$$TMASK_DATA" ]; then $(BIN)/tmask-cache import auto -- "$$TMASK_DATA"; fi
 
-.PHONY: install demo extract paper test test-gpu lint bench
+.PHONY: install demo extract paper test test-gpu test-slurm lint bench
 
 install: $(INSTALLED)
 	@echo "Installed. To get tmask-cache on your path, run:  . $(BIN)/activate"
@@ -42,6 +42,9 @@ test: lint
 
 test-gpu: $(INSTALLED)
 	TMASK_REQUIRE_GPU=1 $(BIN)/pytest -q -m gpu $(ARGS)
+
+test-slurm: $(INSTALLED)
+	tests/slurm/one_node.sh $(BIN)/pytest -q tests/slurm $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/tmask-cache bench $(ARGS)

@@ -1,6 +1,7 @@
-"""`fit-threshold`, `train-probe`, `evaluate` and `sweep`."""
+"""`fit-threshold`, `train-probe`, `calibrate`, `evaluate` and `sweep`."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections import defaultdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,6 +11,7 @@ from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.cluster import Cluster
 from tmask_cache.errors import UserError
 from tmask_cache.settings import Compute, ProbeSettings, ThresholdSettings
+from tmask_cache.transdarc.settings import PREFIX, CalibrationSettings
 
 if TYPE_CHECKING:
     from tmask_cache.runs.record import Run
@@ -58,6 +60,25 @@ def train_probe(settings: ProbeSettings, compute: Compute, workspace: str | None
     return run_outcome(tmask_cache.train_probe(settings, workspace, compute))
 
 
+@command(app, "calibrate")
+def calibrate(
+    settings: CalibrationSettings,
+    compute: Compute,
+    workspace: str | None,
+    run: Annotated[
+        str | None, typer.Argument(help="A run's folder or name. With --embeddings: that model's name.")
+    ] = None,
+    cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
+    embeddings: Annotated[str | None, typer.Option(metavar="FILE", help="Another model's, as HDF5.")] = None,
+    task: Annotated[str | None, typer.Option(help="With --embeddings: that model's task.")] = None,
+    split: Annotated[int | None, typer.Option(help="With --embeddings: its split.")] = None,
+    train_view: Annotated[list[str] | None, typer.Option(help="With --embeddings: its training views.")] = None,
+) -> Outcome:
+    """Apply TransDARC to a run's clip embeddings, or another model's, and score the result on every view."""
+    how: dict[str, Any] = {"embeddings": embeddings, "task": task, "split": split, "train_view": train_view or ()}
+    return run_outcome(tmask_cache.calibrate_run(run, settings, workspace, compute, cache=cache, **how))
+
+
 @command(app, "evaluate")
 def evaluate(
     compute: Compute,
@@ -76,7 +97,7 @@ def evaluate(
 ) -> Outcome:
     """Score a run, or another model's predictions, on the test clips of each view."""
     if predictions:
-        how = {"task": task, "split": split, "train_view": train_view or (), "views": view or ()}
+        how: dict[str, Any] = {"task": task, "split": split, "train_view": train_view or (), "views": view or ()}
         return run_outcome(
             tmask_cache.score_predictions(predictions, workspace, name=run, exclude_missing=exclude_missing, **how)
         )
@@ -105,8 +126,11 @@ def seed_list(typed: str | None) -> list[int]:
 
 def show_sweep(swept: "Swept") -> None:
     """One row per run, with the settings in which the runs differ."""
-    names = [name for name in ProbeSettings.model_fields if name != "cache"]
-    varied = [name for name in names if name == "probe" or len({str(run.settings[name]) for run in swept.runs}) > 1]
+    values: dict[str, set[str]] = defaultdict(set)
+    for run in swept.runs:
+        for name, value in run.settings.items():
+            values[name].add(str(value))
+    varied = [name for name, own in values.items() if name == "probe" or (len(own) > 1 and name != "cache")]
 
     def cell(value: object) -> str:
         return "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
@@ -115,9 +139,14 @@ def show_sweep(swept: "Swept") -> None:
     for run in swept.runs:
         scores = (run.validation, *((run.test.trained_view, run.test.cross_view) if run.test else (None, None)))
         rows.append(
-            [*(cell(run.settings[name]) for name in varied), run.status + " *" * run.chosen, *map(show.percent, scores)]
+            [
+                *(cell(run.settings.get(name)) for name in varied),
+                run.status + " *" * run.chosen,
+                *map(show.percent, scores),
+            ]
         )
-    show.table([*varied, "status", "validation", "trained view", "cross-view"], rows, names=len(varied) + 1)
+    headers = [name.replace(PREFIX, "cal. ") for name in varied]
+    show.table([*headers, "status", "validation", "trained view", "cross-view"], rows, names=len(varied) + 1)
     if any(run.validation or run.test for run in swept.runs):
         print("Balanced accuracy. * marks each method's learning rate and threshold, as chosen on validation clips.")
     for message in swept.missing:

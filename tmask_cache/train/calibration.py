@@ -1,74 +1,100 @@
-"""`calibrate`: TransDARC on clip embeddings, saved as a run."""
+"""`calibrate`: TransDARC on a run's clip embeddings, or on a file's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
-from filelock import FileLock
 
-from tmask_cache.errors import UserError, some
-from tmask_cache.files import PathLike, clear_partials, digest
+from tmask_cache.errors import UserError
+from tmask_cache.files import PathLike, user_path
 from tmask_cache.hardware import choose_device, training_precision
 from tmask_cache.progress import log
-from tmask_cache.runs.calibration import CALIBRATION, Calibration, read_calibration, write_embedding_sample
-from tmask_cache.runs.metrics import label_numbers, score
-from tmask_cache.runs.predictions import summarise, vector_column, vectors
 from tmask_cache.runs.record import (
     CURVE,
-    PREDICTIONS,
-    RECORD,
-    WEIGHTS,
     Run,
     load_run,
-    now,
-    read_run,
     run_workspace,
-    versions,
-    write_curve,
 )
-from tmask_cache.settings import Compute
-from tmask_cache.train.bases import ProbeBase, cached_variants
+from tmask_cache.settings import Compute, DataSettings
+from tmask_cache.train.calibrated import calibrate_base
 from tmask_cache.train.data import Data
-from tmask_cache.train.head_training import train_head
-from tmask_cache.train.learner import cross_entropy, save_tensors
-from tmask_cache.train.planning import folder_word
-from tmask_cache.train.scoring import load_classifier
+from tmask_cache.train.file_base import FileBase
+from tmask_cache.train.probe_base import ProbeBase, cached_variants
 from tmask_cache.train.single import run_data
 from tmask_cache.train.store import Room
-from tmask_cache.transdarc.rule import common_threshold, sample_count, training_samples
-from tmask_cache.transdarc.settings import METHOD, CalibrationSettings
+from tmask_cache.transdarc.embedding_file import read_embedding_file
+from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
-
-Base = ProbeBase
 
 
 def calibrate_run(
-    run: PathLike,
+    run: PathLike | None = None,
     settings: CalibrationSettings | None = None,
     workspace: PathLike | None = None,
     compute: Compute | None = None,
+    *,
+    embeddings: PathLike | None = None,
+    task: str | None = None,
+    split: int | None = None,
+    train_view: Sequence[str] = (),
+    cache: str | None = None,
 ) -> Run:
-    """Train TransDARC's head on a run's clip embeddings, and score it. A finished run is reused."""
+    """Train TransDARC's head on a run's clip embeddings, and score it. A finished run is reused.
+
+    With `embeddings`, an HDF5 file takes the run's place, and `run` names the model that made it.
+    """
     settings, compute = settings or CalibrationSettings(), compute or Compute()
     room = Room.measure(choose_device(compute.device), compute.memory_gb)
-    found = load_run(run, workspace)
-    if found.kind != "probe":
-        raise UserError(f"The run {found.name} is {found.kind}. Give a run of `tmask-cache train-probe`.")
-    data = run_data(found, run_workspace(found, workspace))
-    resolved = resolve_for_probe(settings, found.settings, data, room.device)
-    if settings.augment is None and not resolved.augment:
-        log.info("The augmented branch is off: it needs variants from `tmask-cache extract --augment N`.")
-    calibrated = calibrate_base(ProbeBase(found, data, room), resolved, room)
+    if embeddings is not None and not cache and not settings.flip:
+        chosen = DataSettings(task=task, split=split).changed(train_view=train_view)
+        calibrated = _calibrate_file(user_path(embeddings), run, settings, Workspace(workspace), chosen, room)
+    elif embeddings is None and run and not task and split is None and not train_view:
+        calibrated = _calibrate_probe(load_run(run, workspace), settings, workspace, cache, room)
+    else:
+        raise UserError(
+            "Give a run, or --embeddings FILE. --task, --split and --train-view go with --embeddings; "
+            "--cache and --flip go with a run."
+        )
     if calibrated.status == "diverged":
         raise UserError(
             f"The head diverged at a learning rate of {settings.lr:g} and has not been scored. "
             f"Its losses are in {calibrated.folder / CURVE}. Calibrate again with a lower --lr."
         )
     return calibrated
+
+
+def _calibrate_probe(
+    run: Run, settings: CalibrationSettings, workspace: PathLike | None, cache: str | None, room: Room
+) -> Run:
+    if run.kind != "probe":
+        raise UserError(f"The run {run.name} is {run.kind}. Give a run of `tmask-cache train-probe`.")
+    data = run_data(run, run_workspace(run, workspace), cache)
+    resolved = resolve_for_probe(settings, run.settings, data, room.device)
+    if settings.augment is None and not resolved.augment:
+        log.info(
+            "The augmented branch is off. It needs variants from `tmask-cache extract --augment N`, "
+            "and --flip here if they were extracted with it."
+        )
+    return calibrate_base(ProbeBase(run, data, room), resolved, room)
+
+
+def _calibrate_file(
+    path: Path,
+    model: PathLike | None,
+    settings: CalibrationSettings,
+    workspace: Workspace,
+    chosen: DataSettings,
+    room: Room,
+) -> Run:
+    base = FileBase(read_embedding_file(path, room.host), str(model or path.stem), workspace, chosen)
+    variants = base.variants if settings.augment is None else settings.augment
+    if variants > base.variants:
+        raise UserError(
+            f"--augment is {variants}, and {path} has {base.variants} variants of each clip. "
+            "Lower it, or write `augmented` [clips, variants, dim]."
+        )
+    return calibrate_base(base, _resolved(settings, 0, variants, False, room.device), room)
 
 
 def resolve_for_probe(
@@ -90,112 +116,3 @@ def _resolved(
         seed=seed if settings.seed is None else settings.seed,
         precision=training_precision(settings.precision, device),
     )
-
-
-def calibrated_folder(workspace: Workspace, name: str, base: Mapping[str, Any], settings: CalibrationSettings) -> Path:
-    """`name` stands for the base's identity: a run's name, or a digest of a file's embeddings."""
-    identity = digest([name, base, settings.model_dump()])
-    return workspace.runs / f"{METHOD}-{folder_word(base['probe'])}-{identity[:12]}"
-
-
-def calibrate_base(base: Base, settings: CalibrationSettings, room: Room) -> Run:
-    """The settings are resolved. Of several processes that ask for the same run, one trains it and the rest wait."""
-    folder = calibrated_folder(base.workspace, base.name or base.digest, base.run.settings, settings)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        clear_partials(folder)
-        run = read_run(folder) if (folder / RECORD).exists() and (folder / CALIBRATION).exists() else None
-        if run is None or read_calibration(run).base_digest != base.digest:
-            return _score(_train(base, settings, folder, room), base, room.device)
-        current = (run.test_data, run.manifest) == (base.run.test_data, base.run.manifest)
-        if run.status == "diverged" or (current and (folder / PREDICTIONS).exists()):
-            log.info(f"{folder.name} has these settings and is finished. Reusing it.")
-            return run
-        return _score(run, base, room.device)
-
-
-def _part(scored: pa.Table, part: str) -> pa.Table:
-    return scored.filter(pc.equal(scored["part"], part))
-
-
-def _train(base: Base, settings: CalibrationSettings, folder: Path, room: Room) -> Run:
-    """Leaves all files of the run but its record and predictions."""
-    assert settings.seed is not None and settings.augment is not None
-    classes, labels = base.run.classes, torch.from_numpy(base.labels)
-    counts = torch.bincount(labels)
-    eta = common_threshold(counts, settings.eta)
-    common = counts >= eta
-    names = [[name for name, own in zip(classes, common, strict=True) if own == wanted] for wanted in (True, False)]
-    log.info(
-        f"No class has {settings.eta:,} training clips, so the more frequent half counts as common. "
-        * (eta != settings.eta)
-        + f"Common classes, with at least {eta:,} clips: {len(names[0])}. Rare: {some(names[1]) or 'none'}."
-    )
-    training = base.training(settings.augment, settings.flip)
-    size = 4 * training.shape[2] * sample_count(len(labels), settings.augment, common, settings)
-    if size > (free := min(room.host, room.on_device)):
-        raise UserError(
-            f"The calibrated samples take {size / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB are free. "
-            "Lower --rare-samples, --common-samples or --augment."
-        )
-    samples = training_samples(training, labels, common, settings, settings.seed)
-    validation, validation_labels = torch.empty(0), np.empty(0, np.int64)
-    if base.scored is not None and len(own := _part(base.scored, "val")):
-        validation = torch.tensor(vectors(own, "embedding"))
-        validation_labels = label_numbers(own["label"].to_pylist(), classes)
-    else:
-        log.info("There are no validation clips, so the last epoch is kept.")
-    learner = train_head(samples, len(labels), validation, validation_labels, settings, room.device)
-
-    (folder / RECORD).unlink(missing_ok=True)
-    write_curve(folder, learner.curve)
-    if not learner.diverged:
-        save_tensors(folder / WEIGHTS, base.weights | learner.best)
-    write_embedding_sample(
-        folder, samples.embeddings.numpy(), samples.labels.numpy(), len(labels), samples.real, settings.seed
-    )
-    Calibration(
-        base_run=base.name,
-        base_seed=base.run.settings["seed"],
-        base_digest=base.digest,
-        eta=eta,
-        common=names[0],
-        rare=names[1],
-        real_samples=samples.real,
-        generated_samples=len(samples.labels) - samples.real,
-    ).write(folder / CALIBRATION)
-    update = {
-        "folder": folder,
-        "kind": "calibrated",
-        "status": "diverged" if learner.diverged else "done",
-        "settings": settings.recorded(base.run.settings),
-        "parameters": base.parameters + sum(parameter.numel() for parameter in learner.head.probe.parameters()),
-        "best_epoch": None if learner.diverged else learner.best_epoch,
-        "train_clips_per_second": None,
-        "device": torch.cuda.get_device_name(room.device) if room.device.type == "cuda" else room.device.type,
-        "versions": versions(),
-    }
-    return base.run.model_copy(update=update)
-
-
-def _score(run: Run, base: Base, device: torch.device) -> Run:
-    """The base has embedded the validation and test clips already, so only the head runs."""
-    update: dict[str, Any] = {"test_data": base.run.test_data, "manifest": base.run.manifest, "finished": now()}
-    update |= {"validation": None, "validation_loss": None, "test": None}
-    predictions = None
-    if run.status == "done" and base.scored is not None:
-        logits = load_classifier(run).to(device).logits(torch.tensor(vectors(base.scored, "embedding"))).numpy()
-        if np.isfinite(logits).all():
-            kept = base.scored.drop_columns([name for name in base.scored.column_names if name == "logits"])
-            predictions = kept.add_column(kept.column_names.index("embedding"), "logits", vector_column(logits))
-        else:
-            update["status"] = "diverged"
-    if predictions and (val := _part(predictions, "val")):
-        outcome = vectors(val, "logits"), label_numbers(val["label"].to_pylist(), run.classes)
-        update |= {"validation": score(*outcome), "validation_loss": cross_entropy(*outcome)}
-    if predictions and (test := _part(predictions, "test")):
-        update["test"] = summarise(test, run.classes, run.settings["train_view"], base.left_out, base.skipped_views)
-    masks = list(base.run.mask_frequency().values()) if predictions else []
-    run = run.model_copy(update=update)
-    run.save(predictions, np.stack(masks) if masks else None)
-    return run

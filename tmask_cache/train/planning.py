@@ -18,7 +18,7 @@ from tmask_cache.train.thresholds import current_threshold
 from tmask_cache.workspace import Workspace
 
 # The cache's fingerprint and the digest of the clips stand for these.
-_NOT_IDENTITY = {"cache", "backbone", "exclude_missing"}
+NOT_IDENTITY = {"cache", "backbone", "exclude_missing"}
 _LONGEST_WORD = 64
 
 
@@ -37,7 +37,7 @@ class Planned:
     @cached_property
     def folder(self) -> Path:
         settings, data = self.settings, self.data
-        identity = [settings.model_dump(exclude=_NOT_IDENTITY), data.cache.identity.fingerprint, data.training_digest]
+        identity = [settings.model_dump(exclude=NOT_IDENTITY), data.cache.identity.fingerprint, data.training_digest]
         probe = folder_word(settings.probe)
         return (
             data.workspace.runs

@@ -50,7 +50,9 @@ def load_classifier(run: Run) -> CalibratedClassifier:
     """A calibrated run's head, which takes clip embeddings."""
     with _weights(run) as weights:
         own = {k.removeprefix("classifier."): v for k, v in weights.items() if k.startswith("classifier.")}
-        classifier = CalibratedClassifier(len(own["centre"]), len(run.classes), run.settings[PREFIX + "head"])
+        # The initial weights must not use up the caller's random numbers.
+        with torch.random.fork_rng(devices=[]):
+            classifier = CalibratedClassifier(len(own["centre"]), len(run.classes), run.settings[PREFIX + "head"])
         classifier.load_state_dict(own)
     return classifier.eval()
 

@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from tmask_cache.cache.choice import cache_path, cache_paths
 from tmask_cache.cache.layout import Layout
-from tmask_cache.errors import UserError
+from tmask_cache.errors import UserError, some
 from tmask_cache.files import PathLike
 from tmask_cache.hardware import choose_device
+from tmask_cache.manifest.clips import distinct
+from tmask_cache.manifest.fingerprint import view_digests
+from tmask_cache.manifest.store import load_manifest
 from tmask_cache.probes.catalogue import probe_class
 from tmask_cache.progress import log
-from tmask_cache.runs.predictions import Results
+from tmask_cache.runs.predictions import Results, summarise
 from tmask_cache.runs.record import CURVE, Run, load_run, run_workspace
 from tmask_cache.settings import PARTS, Compute, DataSettings, ProbeSettings
 from tmask_cache.train.data import Data
@@ -82,6 +88,8 @@ def evaluate_run(
     if part not in PARTS:
         raise UserError(f"There is no part {part!r}. Give one of: {', '.join(PARTS)}.")
     found, compute = load_run(run, workspace), compute or Compute()
+    if found.cache_identity is None and found.status == "done":
+        return _from_predictions(found, run_workspace(found, workspace), views, part)
     room = Room.measure(choose_device(compute.device), compute.memory_gb)
     head = load_head(found, room.device)
     data = run_data(found, run_workspace(found, workspace), cache, exclude_missing)
@@ -95,3 +103,32 @@ def evaluate_run(
         return found.test
     (outputs,) = apply_heads([found], [head], data, clips.clips, room)
     return results_of(found, clips, outputs.table(clips.clips))
+
+
+def _from_predictions(run: Run, workspace: Workspace, typed_views: Sequence[str], part: str) -> Results:
+    """A run that was made from another model's outputs has no probe to apply, so its saved logits are scored."""
+    manifest = load_manifest(workspace)
+    digests = view_digests(manifest.select(*manifest.resolve(run.settings["task"], run.settings["split"])))
+    if changed := [view for view, own in run.manifest.items() if digests.get(view) != own]:
+        raise UserError(
+            f"The annotations of {some(changed)} have changed since {run.name} was scored. "
+            "Run the command that made it again."
+        )
+    saved = run.predictions() if run.test or run.validation else None
+    own = saved and saved.filter(pc.equal(saved["part"], part))
+    held = distinct(own["view"]) if own else []
+    views = [view for view in manifest.view_names(typed_views) if view in held] if typed_views else held
+    if not own or not views:
+        raise UserError(
+            f"The run {run.name} was made from another model's outputs, and has saved {part} predictions for "
+            f"{some(held) or 'no view'}. Give another --part or --view."
+        )
+    tested = run.test.views if run.test and part == "test" else {}
+    skipped = run.test.skipped_views if run.test and tested else []
+    return summarise(
+        own.filter(pc.is_in(own["view"], pa.array(views))),
+        run.classes,
+        run.settings["train_view"],
+        {view: scores.left_out for view, scores in tested.items()},
+        [view for view in manifest.view_names(typed_views) if view not in held] if typed_views else skipped,
+    )

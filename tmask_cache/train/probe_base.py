@@ -1,4 +1,4 @@
-"""What TransDARC starts from: the clip embeddings of a trained probe, or those in a user's file."""
+"""A trained probe as what TransDARC starts from."""
 
 import contextlib
 import hashlib
@@ -29,6 +29,10 @@ def cached_variants(data: Data, flip: bool) -> int:
     return count
 
 
+def weights_digest(run: Run) -> str:
+    return hashlib.sha256((run.folder / WEIGHTS).read_bytes()).hexdigest()[:16]
+
+
 class ProbeBase:
     """A trained probe. Its run has the validation and test embeddings, and keeps the training ones once computed."""
 
@@ -42,7 +46,7 @@ class ProbeBase:
             raise UserError(f"The run {run.name} gives logits that are not finite. It is now marked as diverged.")
         self.run, self.workspace = run, data.workspace
         self.name: str | None = run.name
-        self.digest = hashlib.sha256((run.folder / WEIGHTS).read_bytes()).hexdigest()[:16]
+        self.digest = weights_digest(run)
         self.labels = label_numbers(data.train.clips.labels, run.classes)
         self.weights = {k: v for k, v in self._head.probe.state_dict().items() if not k.startswith("classifier.")}
         self.parameters = sum(p.numel() for name, p in self._head.probe.named_parameters() if name in self.weights)

@@ -30,10 +30,9 @@ from tmask_cache.runs.predictions import CLIP_COLUMNS, vectors
 from tmask_cache.runs.record import PREDICTIONS, load_run, run_workspace
 from tmask_cache.settings import PARTS, CacheChoice, Compute, Task
 from tmask_cache.train.clip_set import locate_clips
-from tmask_cache.train.scoring import apply_heads
+from tmask_cache.train.scoring import apply_heads, load_head
 from tmask_cache.train.single import run_data
 from tmask_cache.train.store import Room
-from tmask_cache.trained import trained_head
 from tmask_cache.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -114,7 +113,7 @@ def export_embeddings(
     """Write a run's embedding and logits for each of its training, validation and test clips."""
     found, compute, path = load_run(run, workspace), compute or Compute(), destination(out, _HDF5)
     room = Room.measure(choose_device(compute.device), compute.memory_gb)
-    head = trained_head(found, room.device)
+    head = load_head(found, room.device)
     data = run_data(found, run_workspace(found, workspace), cache, exclude_missing)
     parts = [part.clips for part in (data.train, data.val, data.scored("test", found.settings["test_view"]))]
     rows, done = sum(map(len, parts)), 0

@@ -20,9 +20,10 @@ from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.stream import Labeller
 from tmask_cache.predict.windows import edge_seconds, plan_windows
 from tmask_cache.progress import log, progress
+from tmask_cache.runs.calibration import read_calibration
 from tmask_cache.runs.record import CURVE, RECORD, Run, load_run
 from tmask_cache.settings import Sampling
-from tmask_cache.trained import trained_head
+from tmask_cache.train.scoring import load_head
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Predicted:
     segments: list[Segment]
     classes: list[str]
     logits: np.ndarray
-    """[windows, classes]. Where the video is one clip, their mean is what `evaluate` gives that clip."""
+    """[windows, classes]. Where the video is one clip: one row, which is what `evaluate` gives that clip."""
     spans: np.ndarray
     """[windows, 2]: each window's first source frame and its last."""
     whole: bool
@@ -61,7 +62,7 @@ def predict_video(
     picture = None if table is None else destination(table.with_suffix(".png"), (".png",), inputs)
     film = None if overlay is None else destination(overlay, (".mp4",), inputs)
     where = choose_device(device)
-    head = trained_head(found, where)
+    head = load_head(found, where)
 
     source = identify(path.name, path)
     sampling = Sampling(**{name: found.settings[name] for name in Sampling.model_fields})
@@ -71,7 +72,8 @@ def predict_video(
     log.info(f"Labelling {seconds[-1]:,.1f} s {how}, from {frames:,} of its {len(seconds) - 1:,} frames, on {where}.")
 
     encoder = _load_encoder(found, where, settings.backbone)
-    labeller = Labeller(encoder, head, DTYPES[_native(found.settings["precision"], where)], found.settings["seed"])
+    seed = read_calibration(found).base_seed if found.kind == "calibrated" else found.settings["seed"]
+    labeller = Labeller(encoder, head, DTYPES[_native(found.settings["precision"], where)], seed)
     with progress("Labelling", frames, "frames") as advance:
         probed = labeller.probe(path, source, slides, film is not None, advance)
     if not np.isfinite(probed.logits).all():
@@ -88,7 +90,7 @@ def predict_video(
             timeline(segments, title).savefig(partial, format="png", dpi=150)
     if film:
         write_overlay(film, path, source, encoder.identity, segments, slides.pool, probed.masked)
-    spans = slides.pool[slides.starts[:, None] + [0, slides.window - 1]]
+    spans = slides.pool[[[0, -1]] if slides.whole else slides.starts[:, None] + [0, slides.window - 1]]
     return Predicted(segments, found.classes, probed.logits, spans, slides.whole, frames, table, picture, film)
 
 

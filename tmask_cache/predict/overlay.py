@@ -59,7 +59,7 @@ class _Canvas:
             shade = Image.fromarray(grid).resize((right - left, bottom - top), Image.Resampling.NEAREST)
             image.paste("black", (left, top), shade)
         if left > 0 or top > 0:
-            ImageDraw.Draw(image).rectangle((left, top, right, bottom), outline="white")
+            ImageDraw.Draw(image).rectangle((left - 1, top - 1, right, bottom), outline="white")
         whole = Image.new("RGB", (self.width, self.height))
         whole.paste(image, ((self.width - image.width) // 2, 0))
         whole.paste(caption, (0, image.height))

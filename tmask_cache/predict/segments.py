@@ -26,7 +26,7 @@ class Segment:
 def find_segments(slides: Slides, logits: np.ndarray, classes: Sequence[str], seconds: np.ndarray) -> list[Segment]:
     """Segments that cover the video without gaps. `seconds` is `edge_seconds` of it."""
     length = len(seconds) - 1
-    edges, means = (np.array([0, length]), logits.mean(0)[None]) if slides.whole else _pieces(slides, logits, length)
+    edges, means = (np.array([0, length]), logits) if slides.whole else _pieces(slides, logits, length)
     labels, confidence, sizes = means.argmax(1), softmax(means, axis=1).max(1), np.diff(edges)
     changes = [*np.flatnonzero(np.diff(labels, prepend=-1)), len(labels)]
     return [

@@ -1,7 +1,7 @@
 """Decode, encode and probe a video from start to end, holding only the frames that the next windows need."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -34,14 +34,14 @@ Rows = dict[str, Tensor]
 @dataclass(frozen=True)
 class Probed:
     logits: np.ndarray
-    """[windows, classes]"""
+    """[windows, classes], or one row where the video is one clip."""
     masked: np.ndarray | None
     """[pool positions, patches / 8]: a set bit for each masked patch. Kept only when asked for."""
 
 
 def encoded_frames(
     path: Path, video: Video, frames: np.ndarray, encoder: Encoder, advance: Callable[[int], None]
-) -> Iterator[tuple[np.ndarray, Rows]]:
+) -> Generator[tuple[np.ndarray, Rows], None, None]:
     """Successive pieces of `frames` with their rows, while threads decode the pieces that follow."""
     size, _, most_decoders = _AT_ONCE[encoder.device.type]
     decoders = min(most_decoders, cores())
@@ -84,8 +84,8 @@ class Labeller:
         if masks and needs.distances:
             masked = np.zeros((len(slides.pool), -(-self.encoder.identity.patches // 8)), np.uint8)
         held, numbers, done = dict[str, Tensor](), np.empty(0, np.int64), 0
-        logits = np.empty(0)
-        with closing(encoded_frames(path, video, slides.needed(), self.encoder, advance)) as pieces:  # type: ignore[type-var]
+        logits, embeddings = np.empty(0), []
+        with closing(encoded_frames(path, video, slides.needed(), self.encoder, advance)) as pieces:
             for frames, rows in pieces:
                 spent = int(np.searchsorted(numbers, firsts[done]))
                 held = {name: torch.cat([held[name][spent:], own]) if held else own for name, own in rows.items()}
@@ -100,12 +100,19 @@ class Labeller:
                         # One array for all: small ones kept between the large ones would fragment the heap.
                         logits = np.empty((len(firsts), outputs.logits.shape[1]), np.float32)
                     logits[some] = outputs.logits
+                    embeddings += [outputs.embeddings] if slides.whole else []
                     if masked is not None and (keep := self.head.keep(batch)) is not None:
                         # A window's first frame is never masked, so its mask comes from an earlier window.
                         later = slides.starts[some, None] + np.arange(1, slides.window)
                         masked[later] = np.packbits(~keep[:, 1:].cpu().numpy(), axis=-1)
                 done = ready
-        return Probed(logits, masked)
+        return Probed(self._clip_logits(np.concatenate(embeddings)) if slides.whole else logits, masked)
+
+    @torch.no_grad()
+    def _clip_logits(self, embeddings: np.ndarray) -> np.ndarray:
+        """A calibrated head classifies the windows' mean embedding. For a linear one, that is their mean logits."""
+        mean = to_device(embeddings.mean(0, keepdims=True), self.encoder.device)
+        return np.asarray(self.head.probe.classifier(mean).cpu())
 
     def _batch(self, held: Rows, places: Tensor, seeds: np.ndarray, needs: Needs) -> Batch:
         if not needs.patches:

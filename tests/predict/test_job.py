@@ -1,0 +1,219 @@
+"""`predict` on whole videos."""
+
+import csv
+import json
+import shutil
+import threading
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import tmask_cache as tc
+from tests import worlds
+from tmask_cache.extract.encoder import Encoder
+from tmask_cache.extract.feed import Feed
+from tmask_cache.predict import stream
+from tmask_cache.runs.predictions import vectors
+
+BACKGROUND = np.random.default_rng(1).integers(20, 120, (7, 7, 3)).repeat(8, 0).repeat(8, 1)
+
+
+def film(path, length, label="right"):
+    worlds.write_video(path, worlds.clip_frames(label, max(2, length), BACKGROUND, np.random.default_rng(0))[:length])
+    return path
+
+
+def predict(run, video, device="cpu", out=None, overlay=None, **settings):
+    return tc.predict_video(run.folder, video, tc.PredictSettings(**settings), out=out, overlay=overlay, device=device)
+
+
+def edit_run(run, **changes):
+    run.model_copy(update=changes).save()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "training"),
+    [
+        ({}, {"probe": "step"}),
+        ({}, {"probe": "linear"}),
+        ({"storage": "float16", "fit": "pad"}, {"probe": "attn", "mask": "random", "seed": 5}),
+        ({"sampling": "spread"}, {"probe": "self-attn"}),
+    ],
+)
+def test_a_video_that_is_one_clip_gets_the_logits_of_evaluate(fresh_world, encoding, training, device):
+    world, lengths = fresh_world, (1, 3, 10, 30, 47, 400)
+    for length in lengths:
+        film(world.data / f"{length}.mp4", length)
+    world.edit_manifest(lambda text: text + "".join(f"{n}.mp4,right,front,s9,test,,,{n}\n" for n in lengths))
+    world.extract(tc.Compute(device=device), **encoding)
+    run = world.train(tc.Compute(device=device), epochs=1, **training)
+    table = run.predictions()
+    expected = dict(zip(table["video"].to_pylist(), vectors(table, "logits"), strict=True))
+    for length in lengths:
+        found = predict(run, world.data / f"{length}.mp4", device, whole=length == 400)
+        logits = expected[f"{length}.mp4"]
+        np.testing.assert_allclose(found.logits, [logits], atol=2e-5)
+        (segment,) = found.segments
+        assert (segment.label, segment.start_frame, segment.end_frame) == (run.classes[logits.argmax()], 0, length)
+        assert segment.confidence == pytest.approx(torch.tensor(logits).softmax(0).max().item(), abs=1e-5)
+
+
+def test_a_calibrated_run_gets_the_logits_of_evaluate_too(world):
+    video = film(world.data / "new.mp4", 47)
+    world.edit_manifest(lambda text: text + "new.mp4,right,front,s9,test,,,new\n")
+    world.extract()
+    base = world.train(epochs=1, probe="attn", mask="random", seed=5)
+    run = tc.calibrate_run(base.folder, tc.CalibrationSettings(epochs=2), compute=tc.Compute(device="cpu"))
+    table = run.predictions()
+    expected = vectors(table, "logits")[np.array(table["video"].to_pylist()) == "new.mp4"]
+    np.testing.assert_allclose(predict(run, video).logits, expected, atol=1e-4)
+
+
+def test_each_sliding_window_gets_the_logits_of_that_span_as_a_clip(world, device, monkeypatch):
+    monkeypatch.setitem(stream._AT_ONCE, device, (3, 2, 2))
+    video, starts = film(world.data / "new.mp4", 77, "blink"), range(0, 65, 4)
+    world.edit_manifest(lambda text: text + "".join(f"new.mp4,blink,new,s9,test,{n},{n + 13},n{n}\n" for n in starts))
+    world.extract()
+    run = world.train(epochs=1, mask="random")
+    table = run.predictions()
+    expected = vectors(table, "logits")[np.array(table["video"].to_pylist()) == "new.mp4"]
+    found = predict(run, video, device)
+    assert found.spans.tolist() == [[start, start + 12] for start in starts]
+    np.testing.assert_allclose(found.logits, expected, atol=2e-5 if device == "cpu" else 1e-2)
+
+
+def test_a_runs_folder_and_its_backbone_are_enough_to_label_a_long_video(world, tmp_path, monkeypatch):
+    trained = world.train(epochs=30, batch_size=6, lr=0.003)
+    away = tmp_path / "away"
+    shutil.copytree(trained.folder, away / "run")
+    shutil.copy(world.data / "front" / "s4.mp4", away / "new.mp4")
+    shutil.rmtree(world.root)
+    monkeypatch.chdir(away)
+    printed = world.json("predict", "run", "new.mp4")
+
+    labels = [own["label"] for own in printed["segments"] for _ in range(own["start_frame"], own["end_frame"])]
+    assert len(labels) == sum(worlds.CLIP_LENGTHS)
+    # The square blinks from frame 60 to 90. This small probe tells left from right only most of the time.
+    assert set(labels[66:84]) == {"blink"} and "blink" not in labels[:54] + labels[96:126]
+    rows = list(csv.DictReader((away / "new-segments.csv").open()))
+    assert [(row["label"], float(row["end"])) for row in rows] == [(s["label"], s["end"]) for s in printed["segments"]]
+    assert Image.open(away / "new-segments.png").width > 1000
+    assert sorted(path.name for path in away.iterdir()) == ["new-segments.csv", "new-segments.png", "new.mp4", "run"]
+    assert "Timeline: " in world.cli("predict", "run", "new.mp4", "--out", "a/b.json").stdout
+    assert json.loads((away / "a" / "b.json").read_text())["segments"] == printed["segments"]
+
+
+def test_a_backbone_that_moved_is_asked_for_and_must_be_the_same(world, tmp_path):
+    run, video = world.train(epochs=1), world.data / "front" / "s4.mp4"
+    expected = predict(run, video).segments
+    edit_run(run, cache_identity={**run.cache_identity, "backbone": str(tmp_path / "gone")})
+    with pytest.raises(tc.UserError, match="--backbone FOLDER"):
+        predict(run, video)
+    with pytest.raises(tc.UserError, match="does not have the weights"):
+        predict(run, video, backbone=str(worlds.tiny_backbone(tmp_path / "other", seed=1)))
+    assert predict(run, video, backbone=world.backbone).segments == expected
+
+
+def test_a_run_from_a_gpu_cache_predicts_on_a_cpu_in_float32(world):
+    run, video = world.train(epochs=1), world.data / "front" / "s4.mp4"
+    expected = predict(run, video).logits
+    edit_run(run, cache_identity={**run.cache_identity, "precision": "float16"})
+    np.testing.assert_array_equal(predict(run, video).logits, expected)
+
+
+@pytest.mark.parametrize("sampling", ["window", "spread"])
+def test_each_frame_is_encoded_once_and_few_are_held(world, tmp_path, monkeypatch, sampling):
+    world.extract(sampling=sampling)
+    run, video = world.train(epochs=1, probe="attn", sampling=sampling), film(tmp_path / "long.mp4", 600)
+    monkeypatch.setitem(stream._AT_ONCE, "cpu", (8, 2, 1))
+    decoded, encoded, ahead, held = [], [], [], []
+    decode, start, batch = Feed.decode, Encoder.start, stream.Labeller._batch
+
+    def decoding(feed, keys):
+        assert threading.current_thread() is not threading.main_thread()
+        decoded.extend(keys[:, 2])
+        ahead.append(len(decoded) - sum(encoded))
+        return decode(feed, keys)
+
+    monkeypatch.setattr(Feed, "decode", decoding)
+    monkeypatch.setattr(Encoder, "start", lambda own, pixels: encoded.append(len(pixels)) or start(own, pixels))
+    monkeypatch.setattr(
+        stream.Labeller, "_batch", lambda own, rows, *rest: held.append(len(rows["tokens"])) or batch(own, rows, *rest)
+    )
+    found = predict(run, video)
+    assert sum(encoded) == len(set(decoded)) == found.frames_encoded == len(found.logits) + 3 > 50
+    assert max(held) <= 8 + 3 and max(ahead) <= 2 * 8
+
+
+def test_the_overlay_keeps_the_frame_times_and_dims_the_masked_patches_only(world, tmp_path):
+    run = world.train(epochs=1, tau=0.1)
+    random, frames = np.random.default_rng(0), np.full((41, 56, 84, 3), 200, np.uint8)
+    # The centre crop starts at column 14. Only the patch in its first row and last column changes.
+    frames[:, :14, 56:70] = random.integers(0, 256, (41, 14, 14, 3))
+    worlds.write_video(tmp_path / "wide.mp4", list(frames), fps=25)
+    found = predict(run, tmp_path / "wide.mp4", overlay=tmp_path / "seen.mp4", stride=1)
+
+    with av.open(str(found.overlay)) as container:
+        drawn = list(container.decode(video=0))
+    assert [frame.time for frame in drawn] == pytest.approx(np.arange(41) / 25)
+    first, later = (drawn[number].to_ndarray(format="rgb24") for number in (0, 20))
+
+    def brightness(image, x, y):
+        return image[y * 480 // 84 : (y + 10) * 480 // 84, x * 480 // 84 : (x + 10) * 480 // 84].mean()
+
+    assert brightness(first, 16, 44) == pytest.approx(200, abs=6)
+    assert brightness(later, 16, 44) == pytest.approx(200 / 3, abs=6)
+    assert brightness(later, 58, 2) == pytest.approx(128, abs=20)
+    assert brightness(later, 2, 44) == pytest.approx(200, abs=6)
+    assert (later[324:, 30:200] > 200).all(-1).sum() > 30  # The label's letters.
+
+
+def test_labels_stay_text_in_the_table_the_timeline_and_the_overlay(world, tmp_path):
+    run, video = world.train(epochs=1, probe="linear"), film(tmp_path / "$x_$ 'a'.mp4", 3)
+    cases = {"=1+1": "'=1+1", "@a": "'@a", "-1": "-1", "-1+A1": "'-1+A1", 'a,"b"\n$\\frac$': 'a,"b"\n$\\frac$'}
+    for label, cell in cases.items():
+        edit_run(run, classes=[label] * 3)
+        found = predict(run, video, out=tmp_path / "s.csv", overlay=tmp_path / "a:b %d.mp4")
+        assert found.segments[0].label == label
+        assert next(csv.DictReader(found.out.open(newline="")))["label"] == cell
+
+
+def test_inputs_are_never_overwritten_and_bad_requests_write_nothing(world, tmp_path):
+    run, video = world.train(epochs=1, probe="linear"), film(tmp_path / "in" / "new.mp4", 5)
+    (tmp_path / "link").symlink_to(video.parent)
+    (tmp_path / "frames").mkdir()
+    Image.new("RGB", (56, 56)).save(tmp_path / "frames" / "0.png")
+    (tmp_path / "cut.mp4").write_bytes(video.read_bytes()[:-500])
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for source, options, cause in [
+        (video, {"overlay": video}, "is an input"),
+        (video, {"overlay": tmp_path / "link" / ".." / "in" / "new.mp4"}, "is an input"),
+        (video, {"out": run.folder / "run.json"}, "is an input"),
+        (tmp_path / "frames", {"out": tmp_path / "frames" / "0.csv"}, "is an input"),
+        (video, {"out": tmp_path / "s.txt"}, ".csv or .json"),
+        (video, {"out": world.csv / "s.csv"}, "not a writable folder"),
+        (tmp_path / "absent.mp4", {"out": tmp_path / "s.csv"}, "is missing"),
+        (tmp_path / "cut.mp4", {"out": tmp_path / "s.csv"}, "cut.mp4"),
+    ]:
+        with pytest.raises(tc.UserError, match=cause):
+            predict(run, source, **options)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert len(predict(run, tmp_path / "frames").segments) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"kind": "external", "cache_identity": None}, "no probe"),
+        ({"kind": "calibrated", "cache_identity": None}, "no probe"),
+        ({"status": "diverged"}, "diverged"),
+    ],
+)
+def test_a_run_without_a_probe_is_refused(world, tmp_path, changes, cause):
+    run = world.train(epochs=1, probe="linear")
+    edit_run(run, **changes)
+    result = world.cli("predict", run.name, world.data / "front" / "s4.mp4", "--out", tmp_path / "s.csv")
+    assert result.exit_code == 1 and cause in result.stderr

@@ -19,7 +19,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
             method.setup,
             method.name,
             method.first.parameters,
-            masked_percent(method.runs, experiment.scopes[0]) if method.mask != "none" and experiment.scopes else None,
+            masked_percent(method.runs, experiment.scopes[0]) if method.mask != "none" else None,
             len(method.runs),
             *experiment.scores(method.runs),
         ]
@@ -31,10 +31,12 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
         "In percent. "
         + (f"Cross-view is the mean over {', '.join(cross.views)}. " if cross else "")
         + "Where there are several runs: mean ± standard deviation over seeds and splits. Learning rate and threshold "
-        "are chosen on the training view's validation clips.",
+        "are chosen on the training view's validation clips. The masked share is "
+        + ("the trained view's." if experiment.trained else "the unseen views'."),
         ["Setup", "Method", "Parameters", "Masked %", "Runs", *experiment.score_columns()],
         rows,
     )
+    yield from _setups(methods)
     yield from _caveats(experiment)
     if any(len(method.runs) > 1 for method in methods):
         yield Table(
@@ -61,6 +63,16 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
         )
     else:
         yield "Each figure comes from one seed on one split, so there is no spread. Add runs with --seeds 3."
+
+
+def _setups(methods: list[Method]) -> Iterator[str]:
+    for setup, own in grouped((m for m in methods if m.first.kind == "probe"), lambda method: method.setup).items():
+        settings, size = own[0].first.settings, (own[0].first.cache_identity or {}).get("image_size")
+        rate = f" at {settings['fps']:g} fps" * (settings["sampling"] == "window")
+        yield (
+            f"{setup}: {settings['frames']} frames of {size} px, {settings['sampling']} sampling{rate}, "
+            f"{settings['epochs']:,} epochs, split {listed(values_of(own[0].runs, 'split'))}."
+        )
 
 
 def _spreads(method: Method, scope: Scope) -> list[Cell]:

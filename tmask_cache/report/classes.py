@@ -114,7 +114,7 @@ def classes_section(experiment: Experiment) -> Iterator[Block]:
 
 def _matrices(matrices: dict[str, np.ndarray], classes: list[str]) -> Figure:
     count = len(classes)
-    names = [f"{label(name)}  {number}" for number, name in enumerate(classes, 1)] if count <= MOST_NAMED else [""]
+    names = [f"{label(name)} ({number})" for number, name in enumerate(classes, 1)] if count <= MOST_NAMED else [""]
     side = float(np.clip(0.125 * count, 2.6, 0.125 * MOST_NAMED if count <= MOST_NAMED else 4.5))
     left, gap = text_inches(names) + 0.3, 0.2
     width, height = left + len(matrices) * (side + gap) + 0.8, side + 0.85

@@ -138,7 +138,7 @@ def _short_and_full(compared: list[Compared]) -> Iterator[Block]:
     yield Table(
         "short-clips",
         "Full and short clips",
-        "A short clip cannot fill a window, so its frames lie closer together or repeat, and more of it is masked. "
+        "A short clip cannot fill a window, so its frames lie closer together or repeat, and tend to be masked more. "
         "The gain is T-Mask minus baseline, in percentage points.",
         ["Setup", "Probe", "Views", *((kind, part) for kind in ("Full clips", "Short clips") for part in parts)],
         [[*own.names, *cells(own, ~own.clips["short"]), *cells(own, own.clips["short"])] for own in compared],

@@ -93,7 +93,7 @@ def embeddings_section(experiment: Experiment) -> Iterator[Block]:
     )
     if len(views) < 2:
         yield "With one view there is no silhouette score or t-SNE by view."
-    if not any(row[1] == "Raw backbone" for row in rows):
+    if not any(str(row[1]).startswith("Raw backbone") for row in rows):
         yield "For the raw backbone's row, run `tmask-cache train-probe --probe linear`."
     colourings = {"view": views, "class": list(training_counts(experiment))}
     for number, methods in enumerate(experiment.featured, 1):

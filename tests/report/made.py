@@ -1,0 +1,119 @@
+"""Workspaces whose runs are made up, so that the right figures are known."""
+
+import itertools
+
+import numpy as np
+import pyarrow as pa
+
+from tmask_cache.files import digest
+from tmask_cache.manifest.clips import SCHEMA, Manifest
+from tmask_cache.manifest.fingerprint import view_digests
+from tmask_cache.manifest.store import load_manifest, save_manifest
+from tmask_cache.report.contents import read_records
+from tmask_cache.report.document import Number, Table
+from tmask_cache.runs.metrics import Scores
+from tmask_cache.runs.predictions import CLIP_COLUMNS, summarise, vector_column
+from tmask_cache.runs.record import Run
+from tmask_cache.settings import ProbeSettings
+from tmask_cache.workspace import Workspace
+
+HOSTILE = ["<b>bold</b>", "50% & #1", "_under_score", "$x^$ {\\}", "=1+1", "[Größe] 喝水", "*a--b~|`", '"q", -1']
+
+
+class Made:
+    """Class k has 1 + k training clips. Each test subject shows each class once to each view."""
+
+    def __init__(self, root, classes="abcd", views=("front", "side", "top"), subjects=3, splits=1, **about):
+        self.workspace, self.classes, self.views = Workspace(root), sorted(classes), list(views)
+        self.task, rows = about.get("default_task", "default"), []
+        for split, view in itertools.product(range(splits), views):
+            people = [(f"s{split}-{n}", "test", classes) for n in range(subjects)]
+            people += [("t", "train", [name for k, name in enumerate(classes) for _ in range(1 + k)])]
+            for subject, part, labels in people:
+                for n, label in enumerate(labels):
+                    clip = {"video": f"{view}/{subject}.mp4", "start_frame": 10 * n, "end_frame": 10 * n + 10}
+                    rows.append(
+                        {
+                            **clip,
+                            "label": label,
+                            "view": view,
+                            "subject": subject,
+                            "part": part,
+                            "split": split,
+                            "task": self.task,
+                        }
+                    )
+        self.about = {"kind": "csv", "root": root, **about}
+        self.store(rows)
+
+    def store(self, rows):
+        self.rows = rows
+        save_manifest(self.workspace, Manifest(pa.Table.from_pylist(rows, SCHEMA), **self.about), replace=True)
+        self.manifest = load_manifest(self.workspace)
+
+    def run(self, right=lambda clip: True, *, validation=50, views=None, keep=None, record=None, dim=8, **settings):
+        """`right(clip)` says whether a test clip is predicted correctly. Otherwise the next class is."""
+        cache = settings.pop("fingerprint", "c" * 16)
+        mask = settings.setdefault("mask", "none")
+        base = {"task": self.task, "split": 0, "train_view": self.views[:1], "lr": 1e-3, "backbone": "dinov2-base"}
+        base |= {"delta": 0.1} if mask != "none" and "tau" not in settings else {}
+        settings = ProbeSettings(**base | settings).model_dump(mode="json")
+        tau = None if mask == "none" else settings["tau"] or 0.1 + settings["delta"]
+        table = self.manifest.select(self.task, settings["split"], views or (), ["test"]).select(CLIP_COLUMNS)
+        table = table.filter([keep(clip) for clip in table.to_pylist()]) if keep else table
+        clips = table.to_pylist()
+        labels = np.array([self.classes.index(clip["label"]) for clip in clips])
+        predicted = (labels + [not right(clip) for clip in clips]) % len(self.classes)
+        embeddings = np.random.default_rng(0).normal(size=(len(clips), dim))
+        embeddings[:, 0] += [3 * self.views.index(clip["view"]) for clip in clips]
+        short = labels == 0
+        added = {
+            "short": pa.array(short),
+            "masked_share": pa.array(np.where(short, 2, 1) * (tau or 0.0)),
+            "logits": vector_column(np.eye(len(self.classes))[predicted]),
+            "embedding": vector_column(embeddings),
+        }
+        table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | added)
+        training = self.manifest.select(self.task, settings["split"], self.views[:1], ["train"])["label"].to_pylist()
+        results = summarise(table, self.classes, settings["train_view"], {})
+        run = Run(
+            **{
+                "folder": self.workspace.runs / f"{mask}-{digest([settings, cache, record])}",
+                "settings": settings,
+                "classes": self.classes,
+                "class_counts": [training.count(name) for name in self.classes],
+                "manifest": view_digests(self.manifest.select(self.task, settings["split"])),
+                "cache_fingerprint": cache,
+                "cache_identity": {"backbone": settings["backbone"], "image_size": 224},
+                "tau": tau,
+                "parameters": 1234,
+                "validation": validation and Scores(balanced=validation, top1=0, top5=0, clips=1),
+                "test": results,
+                **(record or {}),
+            }
+        )
+        run.save(table, np.full((len(results.views), 4), tau, np.float32) if tau else None)
+        return run
+
+    def blocks(self, section):
+        (experiment,) = read_records(self.workspace).experiments
+        return list(section(experiment))
+
+    def text(self, section):
+        return " ".join(block for block in self.blocks(section) if isinstance(block, str))
+
+    def table(self, section, name):
+        """Its rows by heading, with numbers as floats."""
+        (table,) = [block for block in self.blocks(section) if isinstance(block, Table) and block.name == name]
+        headings = [": ".join(filter(None, heading)) for heading in table.headings]
+        return [
+            {
+                h: round(cell.value, 6) if isinstance(cell, Number) else cell
+                for h, cell in zip(headings, row, strict=True)
+            }
+            for row in table.rows
+        ]
+
+
+def column(rows, heading):
+    return [row[heading] for row in rows]

@@ -1,0 +1,144 @@
+"""Each table's figures, on runs whose mistakes are known."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.report.made import Made, column
+from tmask_cache.manifest.poses import Pose
+from tmask_cache.report.ablations import ablations_section
+from tmask_cache.report.accuracy import accuracy_section
+from tmask_cache.report.classes import classes_section, confusion
+from tmask_cache.report.contents import SECTIONS, read_records
+from tmask_cache.report.differences import differences_section
+from tmask_cache.report.document import Plot
+from tmask_cache.report.masks import dimmed
+from tmask_cache.report.published import published_section
+from tmask_cache.report.strips import Strip
+from tmask_cache.report.views import views_section
+
+
+def knows(labels):
+    """Right on the training view, and elsewhere on these classes."""
+    return lambda clip: clip["view"] == "front" or clip["label"] in labels
+
+
+def test_splits_weigh_the_same_however_many_seeds_they_have(tmp_path):
+    made = Made(tmp_path, splits=2)
+    for split, seed, labels in ((0, 0, "a"), (0, 1, "abc"), (1, 0, "abcd")):
+        made.run(knows(labels), split=split, seed=seed)
+    cell = made.blocks(accuracy_section)[0].rows[0][-3]
+    assert (cell.value, cell.spread) == pytest.approx((75, np.std([25, 75, 100], ddof=1)))
+    (row,) = made.table(accuracy_section, "spread")
+    assert row["Cross-view: Over seeds"] == row["Cross-view: Over splits"] == pytest.approx(50 / math.sqrt(2))
+
+
+def test_drop_its_change_and_the_distance_of_each_view(tmp_path):
+    quarter_turn = (math.sqrt(0.5), 0, 0, math.sqrt(0.5))
+    made = Made(tmp_path, poses={"front": Pose((1, 0, 0), (1, 0, 0, 0)), "side": Pose((1, 3, 4), quarter_turn)})
+    made.run(knows("a"))
+    made.run(lambda clip: clip["label"] in ("abc" if clip["view"] == "front" else "ab"), mask="tmask")
+    front, side, top = made.table(views_section, "drop-top1")
+    assert [front["SE(3)"], side["SE(3)"], top["SE(3)"]] == [0, pytest.approx(math.hypot(5, math.pi / 2)), None]
+    assert [side["Baseline: Drop"], side["T-Mask: Drop"], side["Change in drop"]] == [-75, -25, 50]
+    assert "no camera pose for top" in made.text(views_section)
+
+
+def test_common_classes_are_those_with_most_training_clips(tmp_path):
+    made = Made(tmp_path)
+    made.run(knows("acd"))
+    (row,) = made.table(classes_section, "common-rare")
+    assert (row["Cross-view: Common"], row["Cross-view: Rare"]) == (100, 50)
+    recalls = made.table(classes_section, "recall-cross-view")
+    assert [list(row.values()) for row in recalls] == [["d", 4, 100], ["c", 3, 100], ["b", 2, 0], ["a", 1, 100]]
+
+
+def test_confusion_has_true_classes_in_rows_and_averages_the_views_that_have_the_class(tmp_path):
+    made = Made(tmp_path)
+    made.run(
+        lambda clip: clip["view"] == "top", keep=lambda c: c["label"] != "d" and (c["label"], c["view"]) != ("b", "top")
+    )
+    (experiment,) = read_records(made.workspace).experiments
+    matrix = confusion(experiment, experiment.methods[0], experiment.cross, list("abcd"))
+    np.testing.assert_allclose(matrix, [[50, 50, 0, 0], [0, 0, 100, 0], [0, 0, 50, 50], [np.nan] * 4])
+
+
+def test_splits_pool_their_subjects_into_a_verdict(tmp_path):
+    made = Made(tmp_path, splits=3)
+    for split in range(3):
+        made.run(knows("b"), split=split)
+    for split in range(2):
+        made.run(knows("ab"), split=split, mask="tmask")
+    assert column(made.table(differences_section, "differences"), "Balanced: Verdict") == ["no verdict"] * 2
+    assert list(made.table(differences_section, "differences-by-subject")[1].values())[3:] == [25] * 6
+
+    made.run(knows("ab"), split=2, mask="tmask")
+    trained, cross = made.table(differences_section, "differences")
+    assert trained["Balanced: Verdict"] == "within noise"
+    assert list(cross.values())[3:8] == [9, 25, 25, 25, "T-Mask better"]
+    short = made.table(differences_section, "short-clips")[1]
+    assert list(short.values())[3:] == [54, 20, 0, 18, 40, 100]
+
+
+def test_clips_without_subjects_get_no_interval(tmp_path):
+    made = Made(tmp_path, subjects=9)
+    made.store([row | {"subject": None} for row in made.rows])
+    made.run(knows("a"))
+    made.run(mask="tmask")
+    assert list(made.table(differences_section, "differences")[1].values())[3:8] == [None, 75, None, None, "no verdict"]
+    assert "name no subject" in made.text(differences_section)
+
+
+def test_the_random_mask_stands_beside_t_mask_at_its_own_threshold(tmp_path):
+    made = Made(tmp_path)
+    made.run(knows("a"))
+    made.run(knows("abc"), mask="tmask", delta=0.1, validation=60)
+    made.run(knows("abcd"), mask="tmask", delta=0.2, validation=90)
+    made.run(knows("ab"), mask="random", delta=0.1, validation=10)
+    made.run(knows(""), mask="random", delta=0.3, validation=99)
+    rows = made.table(ablations_section, "masking")
+    assert [(row["Mask"], row["tau"], row["Cross-view: Top-1"]) for row in rows] == [
+        ("none", None, 25),
+        ("random", 0.2, 50),
+        ("T-Mask", 0.2, 75),
+    ]
+    assert column(made.table(accuracy_section, "accuracy"), "Method") == ["STEP", "STEP + T-Mask"]
+    assert column(made.table(ablations_section, "thresholds"), "Chosen for split") == [None, None, "0"]
+
+
+def test_a_threshold_that_masks_nothing_is_pointed_out(tmp_path):
+    made = Made(tmp_path)
+    made.run(mask="tmask", tau=0.001, validation=90)
+    made.run(mask="tmask", tau=0.3)
+    assert "without a mask: tau 0.001. " in made.text(ablations_section)
+    assert "masks next to nothing" in made.text(accuracy_section)
+
+
+def test_one_view_one_seed_and_one_probe_give_what_they_can(tmp_path):
+    made = Made(tmp_path, views=["front"], subjects=1)
+    made.run(probe="linear")
+    said = " ".join(made.text(section) for section in SECTIONS.values())
+    for missing in ("no cross-view figures", "one seed", "both with and without T-Mask", "no silhouette score"):
+        assert missing in said
+    assert not any(isinstance(block, Plot) for block in made.blocks(views_section))
+
+
+@pytest.mark.parametrize(
+    ("classes", "kind", "quoted"), [(34, "driveact", True), (6, "driveact", False), (34, "csv", False)]
+)
+def test_the_paper_is_quoted_only_on_its_own_task(tmp_path, classes, kind, quoted):
+    names = [f"c{number}" for number in range(classes)]
+    made = Made(tmp_path, names, ["nir_front_top", "nir_back"], subjects=1, kind=kind, default_task="midlevel")
+    made.run()
+    assert bool(made.blocks(published_section)) == quoted
+    if quoted:
+        ours, *theirs = made.table(published_section, "published")
+        assert ours["Source"].startswith("Measured") and all(row["Source"].startswith("Quoted") for row in theirs)
+        assert {row["Method"]: row["Cross-view: Top-1"] for row in theirs}["M2-CLIP"] == 24.52
+
+
+def test_a_strip_dims_exactly_the_masked_patches():
+    keep = np.array([[True, False, True, True]])
+    changed = dimmed(Strip("", "", "", [0], np.full((1, 4, 4, 3), 200, np.uint8), keep))[0, ..., 0] < 200
+    assert np.argwhere(changed).tolist() == [[0, 2], [0, 3], [1, 2], [1, 3]]

@@ -4,6 +4,7 @@ import pytest
 
 from tests.report.made import Made, column
 from tmask_cache import UserError
+from tmask_cache.report.ablations import ablations_section
 from tmask_cache.report.accuracy import accuracy_section
 from tmask_cache.report.contents import read_records
 from tmask_cache.report.differences import differences_section
@@ -41,6 +42,7 @@ def unused(made):
         {"min_frames": 32},
         {"batch_size": 4},
         {"precision": "float32"},
+        {"test_view": ["front", "side", "top"]},
     ],
     ids=lambda other: next(iter(other)),
 )
@@ -131,6 +133,14 @@ def test_diverged_and_unscored_runs_are_named_and_never_scored(made):
     reasons = unused(made)
     assert "Diverged" in reasons[diverged.name] and "Not scored" in reasons[unscored.name]
     assert lucky.name in reasons
+
+
+def test_values_that_diverged_on_one_seed_are_not_in_the_threshold_table_either(made):
+    for delta in (0.1, 0.2):
+        made.run(wrong, mask="tmask", delta=delta)
+    made.run(mask="tmask", delta=0.2, lr=1, validation=99)
+    made.run(mask="tmask", delta=0.2, lr=1, seed=1, record={"status": "diverged", "test": None})
+    assert column(made.table(ablations_section, "thresholds"), "Cross-view: Top-1") == [0, 0]
 
 
 def test_each_split_chooses_on_its_own_validation_clips_whatever_the_test_says(made):

@@ -49,7 +49,9 @@ def report(tmp_path_factory):
     poses = {view: Pose((number, 0, 0), (1, 0, 0, 0)) for number, view in enumerate(VIEWS)}
     made = Made(tmp_path_factory.mktemp("names"), CLASSES, VIEWS, subjects=1, poses=poses)
     for mask in ("none", "tmask"):
-        made.run(mask=mask, backbone="hf:<b>_%$")
+        run = made.run(mask=mask, backbone="hf:<b>_%$")
+    for settings in ({}, {"head": "plain"}, {"augment": 0}):
+        made.calibrate(run, **settings)
     return tc.build_report(made.workspace)
 
 
@@ -89,7 +91,8 @@ def test_csv_has_plain_numbers_and_a_column_for_the_spread():
 
 @given(st.text() | st.text("\\{}%$^ \n&#_~-é喝"))
 def test_no_text_can_bring_a_command_or_a_special_sign_into_latex(text):
-    ours = r"\\(text[a-z]+|ss|ae|AE|[oOlL]|ifdefined\\Umathcode|else|fi)\{\}|\\[&%$#_{}]|\\.\{[a-zA-Z]\}|\{[][*]?\}|\$\\pm\$"
+    commands = r"\\(text[a-z]+|ss|ae|AE|[oOlL]|ifdefined\\Umathcode|else|fi)\{\}"
+    ours = commands + r"|\\[&%$#_{}]|\\.\{[a-zA-Z]\}|\{[][*]?\}|\$\\pm\$"
     assert not re.search(r"[\\{}%$^&#_~\n]|--", re.sub(ours, " ", latex_text(text)))
 
 
@@ -126,6 +129,11 @@ def test_in_a_browser_the_page_fits_shows_its_figures_and_keeps_names_as_text(re
     assert (seen["overflow"], seen["injected"], seen["fetched"], seen["dangling"]) == (0, 0, 0, 0)
     assert len(seen["images"]) == len(files(report, ".pdf")) and all(seen["images"])
     assert {*CLASSES, *VIEWS} <= set(seen["cells"])
+
+
+def test_a_command_is_set_as_code_and_a_name_beside_it_stays_text(tmp_path):
+    page, *_ = write_report(tmp_path, "", [], [Chapter("", "", [Section("", ["`<a>`: `tmask-cache <b>`."])])])
+    assert "<p>`&lt;a&gt;`: <code>tmask-cache &lt;b&gt;</code>.</p>" in page.read_text(encoding="utf-8")
 
 
 def test_a_new_report_removes_its_forerunners_files_and_no_others(tmp_path):

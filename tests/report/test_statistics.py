@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
-from tmask_cache.report.embeddings import silhouette, tsne
+from tmask_cache.report.embeddings import silhouette
 from tmask_cache.report.intervals import Gains, Interval
+from tmask_cache.report.tsne import tsne
 from tmask_cache.tmask.threshold import kl_divergence
 
 
@@ -43,20 +44,23 @@ def test_more_clips_or_views_of_the_same_subjects_do_not_narrow_the_interval():
     one = plain(means, subjects).interval()
     many = plain(np.tile(means, 60), np.tile(subjects, 60), np.arange(6).repeat(90)).interval()
     assert (many.low, many.high) == pytest.approx((one.low, one.high))
-    assert many.verdict == "within noise"
+    assert many.verdict("T-Mask") == "within noise"
 
 
 def test_views_are_resampled_jointly_so_opposite_gains_cancel():
     means = np.linspace(-1, 1, 8)
     interval = plain([*means, *-means], np.tile(np.arange(8), 2), np.arange(2).repeat(8)).interval()
-    assert (interval.low, interval.high, interval.verdict) == (pytest.approx(0), pytest.approx(0), "within noise")
+    assert (interval.low, interval.high) == pytest.approx((0, 0))
+    assert interval.verdict("T-Mask") == "within noise"
 
 
 def test_about_one_in_twenty_intervals_misses_a_true_difference_of_zero():
     random, subjects = np.random.default_rng(0), np.arange(9).repeat(4)
-    gains = random.normal(size=(300, 9)).repeat(4, axis=1) + random.normal(size=(300, 36))
-    missed = np.mean([plain(own, subjects).interval().verdict != "within noise" for own in gains])
-    assert 0.02 < missed < 0.09
+    gains = random.normal(size=(1000, 9)).repeat(4, axis=1) + random.normal(size=(1000, 36))
+    missed = np.mean([plain(own, subjects).interval().verdict("T-Mask") != "within noise" for own in gains])
+    # Student's test is exact here, so what it misses of the same draws takes their luck out of the comparison.
+    exact = np.mean(stats.ttest_1samp(gains.reshape(-1, 9, 4).mean(2), 0, axis=1).pvalue < 0.05)
+    assert missed == pytest.approx(exact, abs=0.015)
 
 
 def test_seven_subjects_get_their_own_differences_and_no_interval():
@@ -66,7 +70,7 @@ def test_seven_subjects_get_their_own_differences_and_no_interval():
 
 
 def test_a_verdict_needs_the_whole_interval_on_one_side_of_zero():
-    verdicts = [Interval(*ends).verdict for ends in ((0.1, 2), (-2, -0.1), (-1, 1), (0, 1))]
+    verdicts = [Interval(*ends).verdict("T-Mask") for ends in ((0.1, 2), (-2, -0.1), (-1, 1), (0, 1))]
     assert verdicts == ["T-Mask better", "T-Mask worse", "within noise", "within noise"]
 
 

@@ -9,8 +9,9 @@ import pytest
 import tmask_cache as tc
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.report.accuracy import accuracy_section
-from tmask_cache.report.contents import SECTIONS, read_records
+from tmask_cache.report.contents import read_records
 from tmask_cache.report.strips import load_strips
+from tmask_cache.report.transdarc import transdarc_section
 from tmask_cache.strips import make_strips
 from tmask_cache.study_settings import PIPELINES
 from tmask_cache.train.pipeline import Pipeline, shipped_pipelines
@@ -104,11 +105,13 @@ def test_a_report_needs_neither_videos_nor_cache_nor_pytorch(world):
 
 def test_calibrated_runs_are_methods_named_after_their_base(world):
     base = world.train(probe="linear")
-    for head in ("attention", "plain"):
-        settings = tc.CalibrationSettings(epochs=1, rare_samples=5, common_samples=5, head=head)
-        tc.calibrate_run(base.folder, settings, world.workspace)
+    settings = tc.CalibrationSettings(epochs=1, rare_samples=5, common_samples=5)
+    runs = [tc.calibrate_run(base.folder, settings.changed(head=h), world.workspace) for h in ("attention", "plain")]
     (experiment,) = read_records(Workspace(world.workspace)).experiments
     names = [row[1] for row in next(accuracy_section(experiment)).rows]
-    assert names == ["Linear", "Linear + TransDARC (head attention)", "Linear + TransDARC (head plain)"]
-    for section in SECTIONS.values():
-        list(section(experiment))
+    assert names == ["Linear", "Linear + TransDARC"]
+    blocks = {block.name: block for block in transdarc_section(experiment) if not isinstance(block, str)}
+    before, after, _ = blocks["transdarc"].rows
+    assert [row[2].value for row in (before, after)] == [base.validation.balanced, runs[0].validation.balanced]
+    assert [row[-1].value for row in blocks["transdarc-heads"].rows[:2]] == [r.test.cross_view.top1 for r in runs[::-1]]
+    assert "transdarc-tsne-1" in blocks

@@ -4,12 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from tmask_cache.report.accuracy import NEXT_TO_NOTHING
 from tmask_cache.report.document import Block, Cell, Heading, Number, Table
-from tmask_cache.report.experiment import Experiment, average, masked_percent
+from tmask_cache.report.experiment import PART_METRICS, Experiment, average, masked_percent, validation
 from tmask_cache.report.methods import Method, grouped, in_order, listed, values_of
 from tmask_cache.runs.record import Run
 from tmask_cache.runs.selection import choose_on_validation
-
-_METRICS = ("balanced", "top1")
 
 
 def ablations_section(experiment: Experiment) -> Iterator[Block]:
@@ -49,7 +47,7 @@ def ablations_section(experiment: Experiment) -> Iterator[Block]:
 
 def _columns(experiment: Experiment) -> list[Heading]:
     shares = (("Masked %", scope.name) for scope in experiment.scopes)
-    return ["tau", *shares, "Splits", "Runs", "Validation", *experiment.score_columns(_METRICS)]
+    return ["tau", *shares, "On split", "Runs", "Validation", *experiment.score_columns(PART_METRICS)]
 
 
 def _cells(experiment: Experiment, runs: Sequence[Run]) -> list[Cell]:
@@ -59,8 +57,8 @@ def _cells(experiment: Experiment, runs: Sequence[Run]) -> list[Cell]:
         *(masked_percent(runs, scope) if tau else None for scope in experiment.scopes),
         listed(values_of(runs, "split")),
         len(runs),
-        average(runs, lambda run: run.validation.balanced if run.validation else None),
-        *experiment.scores(runs, _METRICS),
+        validation(runs, "balanced"),
+        *experiment.scores(runs, PART_METRICS),
     ]
 
 

@@ -46,8 +46,8 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
             [
                 "Setup",
                 "Method",
-                "Splits",
-                "Seeds",
+                "On split",
+                "With seed",
                 *((scope.name, over) for scope in experiment.scopes for over in ("Over seeds", "Over splits")),
             ],
             [
@@ -62,7 +62,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
             folded=True,
         )
     else:
-        yield "Each figure comes from one seed on one split, so there is no spread. Add runs with --seeds 3."
+        yield "Each figure comes from one seed on one split, so there is no spread. Give paper or sweep --seeds 3."
 
 
 def _setups(methods: list[Method]) -> Iterator[str]:
@@ -89,6 +89,11 @@ def _spreads(method: Method, scope: Scope) -> list[Cell]:
 
 def _caveats(experiment: Experiment) -> Iterator[str]:
     methods = experiment.headline
+    classes = max(len(method.first.classes) for method in methods)
+    yield (
+        f"With {classes:,} classes, guessing gives a balanced accuracy of {100 / classes:.1f}%."
+        + " Top-5 holds every class, and so says nothing." * (classes <= 5)
+    )
     if experiment.cross is None:
         yield "No view outside training was scored, so there are no cross-view figures."
     if experiment.trained is None:

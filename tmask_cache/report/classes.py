@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -10,11 +11,8 @@ from matplotlib.figure import Figure
 from tmask_cache.report.document import Block, Number, Plot, Table
 from tmask_cache.report.experiment import Experiment, Scope, average
 from tmask_cache.report.methods import Method, grouped
-from tmask_cache.report.plots import label, text_inches
+from tmask_cache.report.plots import MOST_NAMED, label, text_inches
 from tmask_cache.runs.record import Run
-
-MOST_NAMED = 60
-"""Classes beyond which a figure has no room for their names."""
 
 
 def common_classes(run: Run) -> list[str]:
@@ -54,15 +52,20 @@ def _by_row(counts: np.ndarray) -> np.ndarray:
     return counts / np.where(totals > 0, totals, 1)
 
 
+def common_and_rare(experiment: Experiment, runs: list[Run], scope: Scope, part: str = "test") -> list[Number | None]:
+    """Top-1 on the clips of the common classes, and on those of the rare ones."""
+
+    def top1(run: Run, common: bool) -> float | None:
+        if part == "test" and not scope.covers(run):
+            return None
+        own = experiment.outcomes(run, part)
+        chosen = np.isin(own.labels, common_classes(run)) == common
+        return own.mean(100.0 * own.correct, chosen, scope.views, scope.pooled)
+
+    return [average(runs, partial(top1, common=common)) for common in (True, False)]
+
+
 def classes_section(experiment: Experiment) -> Iterator[Block]:
-    def top1(method: Method, scope: Scope, common: bool) -> Number | None:
-        def of_run(run: Run) -> float | None:
-            own = experiment.outcomes(run)
-            chosen = np.isin(own.labels, common_classes(run)) == common
-            return own.mean(100.0 * own.correct, chosen, scope.views, scope.pooled) if scope.covers(run) else None
-
-        return average(method.runs, of_run)
-
     methods, counts = experiment.headline, training_counts(experiment)
     classes = list(counts)
     yield Table(
@@ -74,7 +77,7 @@ def classes_section(experiment: Experiment) -> Iterator[Block]:
             [
                 method.setup,
                 method.name,
-                *(top1(method, s, common) for s in experiment.scopes for common in (True, False)),
+                *(cell for scope in experiment.scopes for cell in common_and_rare(experiment, method.runs, scope)),
             ]
             for method in methods
         ],

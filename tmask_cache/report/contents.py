@@ -21,6 +21,8 @@ from tmask_cache.report.plots import house_style
 from tmask_cache.report.provenance import provenance_section, unused_table
 from tmask_cache.report.published import published_section
 from tmask_cache.report.records import sort_out
+from tmask_cache.report.tasks import tasks_section
+from tmask_cache.report.transdarc import transdarc_section
 from tmask_cache.report.views import views_section
 from tmask_cache.runs.record import Run, list_runs
 from tmask_cache.workspace import Workspace
@@ -28,6 +30,7 @@ from tmask_cache.workspace import Workspace
 SECTIONS: dict[str, Callable[[Experiment], Iterable[Block]]] = {
     "Accuracy": accuracy_section,
     "Does T-Mask help?": differences_section,
+    "TransDARC": transdarc_section,
     "Beside the paper": published_section,
     "Views": views_section,
     "Classes": classes_section,
@@ -60,7 +63,7 @@ def read_records(workspace: Workspace) -> Records:
     used = {run.name for own in experiments for method in own.methods for run in method.candidates}
     for run in current:
         if run.status == "done" and run.name not in used:
-            unused.append((run, _NO_CHOICE if run.validation is None else "Its method diverged on another seed."))
+            unused.append((run, _NO_CHOICE if run.validation is None else "Its settings diverged on another seed."))
     if not used:
         reasons = some((f"{run.name}: {reason}" for run, reason in unused), separator="\n  ")
         raise UserError(f"No run in {workspace.root} can be reported on:\n  {reasons}\nTrain or evaluate them again.")
@@ -68,11 +71,15 @@ def read_records(workspace: Workspace) -> Records:
 
 
 def write_records(records: Records, folder: Path, notices: Sequence[str] = ()) -> list[Path]:
-    """Each task and choice of training views is a chapter, and no table spans two."""
+    """Each task and choice of training views is a chapter, and only the table of label sets spans two."""
     chapters, several, notices = [], len(records.experiments) > 1, list(notices)
     with house_style():
+        for number, same in enumerate(grouped(records.experiments, lambda own: tuple(own.train_views)).values(), 1):
+            if blocks := list(tasks_section(same)):
+                title = f"Trained on {', '.join(same[0].train_views)}, all tasks"
+                chapters.append(Chapter(title, f"all-{number}-", [Section("Label sets", blocks)]))
         for number, experiment in enumerate(records.experiments, 1):
-            sections = [Section(title, own) for title, blocks in SECTIONS.items() if (own := list(blocks(experiment)))]
+            sections = [Section(title, own) for title, fill in SECTIONS.items() if (own := list(fill(experiment)))]
             task = "" if experiment.task == DEFAULT else f", task {experiment.task}"
             title = f"Trained on {', '.join(experiment.train_views)}{task}"
             chapters.append(Chapter(title, f"{number}-" * several, sections))

@@ -1,4 +1,4 @@
-"""T-Mask minus its baseline, clip by clip, and whether that is more than noise."""
+"""A method minus its baseline, clip by clip, and whether that is more than noise."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from tmask_cache.errors import some
 from tmask_cache.report.document import Block, Cell, Number, Table
-from tmask_cache.report.experiment import METRIC_NAMES, Experiment, Pair, Scope
+from tmask_cache.report.experiment import METRIC_NAMES, PART_METRICS, Experiment, Pair, Scope
 from tmask_cache.report.intervals import FEWEST_SUBJECTS, RESAMPLES, Gains
 from tmask_cache.report.methods import values_of
 
@@ -22,7 +22,7 @@ class Compared:
 
     @property
     def names(self) -> list[Cell]:
-        return [self.pair.masked.setup, self.pair.baseline.name, self.scope.name]
+        return [self.pair.changed.setup, self.pair.changed.name, self.scope.name]
 
     @property
     def has_subjects(self) -> bool:
@@ -35,53 +35,61 @@ class Compared:
         return Gains(clips["gain"], clips["subjects"], groups, labels)
 
 
-def compare(experiment: Experiment, pair: Pair, scope: Scope) -> Compared:
+def _compare(experiment: Experiment, pair: Pair, scope: Scope) -> Compared:
     splits = []
-    for split in values_of(pair.masked_runs, "split"):
-        baseline, masked = (
+    for split in values_of(pair.changed_runs, "split"):
+        baseline, changed = (
             [experiment.outcomes(run) for run in runs if run.settings["split"] == split]
-            for runs in (pair.baseline_runs, pair.masked_runs)
+            for runs in (pair.baseline_runs, pair.changed_runs)
         )
-        first = masked[0]
+        first = changed[0]
         clips = {name: getattr(first, name) for name in ("views", "labels", "subjects", "short", "masked_share")}
-        clips["gain"] = np.mean([own.correct for own in masked], 0) - np.mean([own.correct for own in baseline], 0)
+        clips["gain"] = np.mean([own.correct for own in changed], 0) - np.mean([own.correct for own in baseline], 0)
         within = first.within(scope.views)
         splits.append({name: values[within] for name, values in clips.items() if values is not None})
     return Compared(pair, scope, {name: np.concatenate([own[name] for own in splits]) for name in splits[0]})
 
 
-def differences_section(experiment: Experiment) -> Iterator[Block]:
-    compared = [
-        compare(experiment, pair, scope)
-        for pair in experiment.pairs
+def compare_pairs(experiment: Experiment, pairs: list[Pair]) -> list[Compared]:
+    return [
+        _compare(experiment, pair, scope)
+        for pair in pairs
         for scope in experiment.scopes
-        if all(map(scope.covers, pair.masked_runs))
+        if pair.changed_runs and all(map(scope.covers, pair.changed_runs))
     ]
-    paired = [pair.masked for pair in experiment.pairs]
-    if alone := [method.title for method in experiment.methods if method.mask == "tmask" and method not in paired]:
+
+
+def differences_section(experiment: Experiment) -> Iterator[Block]:
+    compared = compare_pairs(experiment, experiment.pairs)
+    paired = [pair.changed for pair in experiment.pairs]
+    if alone := [method.title for method in experiment.headline if method.mask == "tmask" and method not in paired]:
         yield (
             f"No run with --mask none has the same settings, split and test clips as {some(alone, separator=' / ')}, "
             "so there is nothing to subtract."
         )
     elif not compared:
         yield "No probe has run both with and without T-Mask. `tmask-cache sweep probes` runs them all."
-    if not compared:
-        return
+    if compared:
+        yield from verdict_blocks(compared, "differences", "T-Mask")
+        yield from _short_and_full([own for own in compared if "short" in own.clips])
 
-    rows = [[*own.names, *_judged(own)] for own in compared]
+
+def verdict_blocks(compared: list[Compared], stem: str, change: str) -> Iterator[Block]:
+    """`change` is what each pair's second method adds to its baseline."""
+    rows = [[*own.names, *_judged(own, change)] for own in compared]
     parts = ("Difference", "Low", "High", "Verdict")
     yield Table(
-        "differences",
-        "T-Mask minus baseline",
+        stem,
+        f"{change} minus baseline",
         f"In percentage points, on the same clips, pooled over the splits and averaged over the seeds that both have. "
         f"Low and high bound a 95% interval from {RESAMPLES:,} resamples of whole subjects, jointly across views. It "
         "covers the choice of test subjects, not that of seeds, and is not corrected for the number of comparisons.",
         [
             "Setup",
-            "Probe",
+            "Method",
             "Views",
             "Subjects",
-            *((METRIC_NAMES[m], part) for m in ("balanced", "top1") for part in parts),
+            *((METRIC_NAMES[m], part) for m in PART_METRICS for part in parts),
         ],
         rows,
     )
@@ -92,30 +100,29 @@ def differences_section(experiment: Experiment) -> Iterator[Block]:
             f"With fewer than {FEWEST_SUBJECTS} test subjects an interval cannot be trusted, so there is no verdict. "
             "Further splits add subjects."
         )
-        yield _by_subject(few)
-    yield from _short_and_full([own for own in compared if "short" in own.clips])
+        yield _by_subject(few, stem, change)
 
 
-def _judged(compared: Compared) -> list[Cell]:
+def _judged(compared: Compared, change: str) -> list[Cell]:
     cells: list[Cell] = [len(set(compared.clips["subjects"])) if compared.has_subjects else None]
-    for metric in ("balanced", "top1"):
+    for metric in PART_METRICS:
         gains = compared.gains(metric)
         cells.append(Number(gains.difference(), signed=True))
         if compared.has_subjects and (interval := gains.interval()):
-            cells += [Number(interval.low, signed=True), Number(interval.high, signed=True), interval.verdict]
+            cells += [Number(interval.low, signed=True), Number(interval.high, signed=True), interval.verdict(change)]
         else:
             cells += [None, None, "no verdict"]
     return cells
 
 
-def _by_subject(compared: list[Compared]) -> Table:
+def _by_subject(compared: list[Compared], stem: str, change: str) -> Table:
     found = [own.gains("balanced").by_subject() for own in compared]
     subjects = sorted({subject for own in found for subject in own}, key=lambda name: (len(name), name))
     return Table(
-        "differences-by-subject",
-        "T-Mask minus baseline, by test subject",
+        f"{stem}-by-subject",
+        f"{change} minus baseline, by test subject",
         "Balanced accuracy, in percentage points.",
-        ["Setup", "Probe", "Views", *(("Subject", subject) for subject in subjects)],
+        ["Setup", "Method", "Views", *(("Subject", subject) for subject in subjects)],
         [
             [*own.names, *(Number(gains[subject], signed=True) if subject in gains else None for subject in subjects)]
             for own, gains in zip(compared, found, strict=True)
@@ -140,6 +147,6 @@ def _short_and_full(compared: list[Compared]) -> Iterator[Block]:
         "Full and short clips",
         "A short clip cannot fill a window, so its frames lie closer together or repeat, and tend to be masked more. "
         "The gain is T-Mask minus baseline, in percentage points.",
-        ["Setup", "Probe", "Views", *((kind, part) for kind in ("Full clips", "Short clips") for part in parts)],
+        ["Setup", "Method", "Views", *((kind, part) for kind in ("Full clips", "Short clips") for part in parts)],
         [[*own.names, *cells(own, ~own.clips["short"]), *cells(own, own.clips["short"])] for own in compared],
     )

@@ -7,6 +7,7 @@ from functools import cached_property
 from statistics import fmean, stdev
 
 from tmask_cache.manifest.clips import Manifest
+from tmask_cache.report.components import fullness, recipe, switched_off
 from tmask_cache.report.document import Heading, Number
 from tmask_cache.report.methods import Method, gather, grouped, values_of
 from tmask_cache.report.outcomes import Outcomes
@@ -14,6 +15,7 @@ from tmask_cache.runs.record import Run
 from tmask_cache.workspace import Workspace
 
 METRIC_NAMES = {"balanced": "Balanced", "top1": "Top-1", "top5": "Top-5"}
+PART_METRICS = ("balanced", "top1")
 MOST_FEATURED = 3
 
 
@@ -43,12 +45,12 @@ class Scope:
 
 @dataclass(frozen=True)
 class Pair:
-    """T-Mask and the same probe without a mask, cut down to the splits, seeds and clips that both have."""
+    """A probe without and with T-Mask or TransDARC, cut down to the splits, seeds and clips that both have."""
 
     baseline: Method
-    masked: Method
+    changed: Method
     baseline_runs: list[Run]
-    masked_runs: list[Run]
+    changed_runs: list[Run]
 
 
 def average(runs: Sequence[Run], value: Callable[[Run], float | None], digits: int = 2) -> Number | None:
@@ -62,6 +64,10 @@ def average(runs: Sequence[Run], value: Callable[[Run], float | None], digits: i
 
 def accuracy(runs: Sequence[Run], scope: Scope | None, metric: str) -> Number | None:
     return average(runs, lambda run: scope.score(run, metric)) if scope else None
+
+
+def validation(runs: Sequence[Run], metric: str) -> Number | None:
+    return average(runs, lambda run: getattr(run.validation, metric) if run.validation else None)
 
 
 def masked_percent(runs: Sequence[Run], scope: Scope) -> Number | None:
@@ -83,12 +89,12 @@ class Experiment:
         self.task: str = runs[0].settings["task"]
         self.train_views: list[str] = sorted(runs[0].settings["train_view"])
         self.methods = gather(runs)
-        self._outcomes: dict[str, Outcomes] = {}
+        self._outcomes: dict[tuple[str, str], Outcomes] = {}
 
-    def outcomes(self, run: Run) -> Outcomes:
-        if run.name not in self._outcomes:
-            self._outcomes[run.name] = Outcomes.read(run)
-        return self._outcomes[run.name]
+    def outcomes(self, run: Run, part: str = "test") -> Outcomes:
+        if (run.name, part) not in self._outcomes:
+            self._outcomes[run.name, part] = Outcomes.read(run, part)
+        return self._outcomes[run.name, part]
 
     @cached_property
     def views(self) -> list[str]:
@@ -103,6 +109,11 @@ class Experiment:
     @cached_property
     def cross(self) -> Scope | None:
         return self._scope("Cross-view", pooled=False)
+
+    @property
+    def validated(self) -> Scope:
+        """Where the validation clips are."""
+        return Scope("Validation", tuple(self.train_views), pooled=True)
 
     @property
     def scopes(self) -> list[Scope]:
@@ -129,8 +140,24 @@ class Experiment:
 
     @cached_property
     def headline(self) -> list[Method]:
-        """A random mask that has a T-Mask to go with is a control. It is shown beside it, at the same threshold."""
-        return [method for method in self.methods if not self.control_thresholds(method)]
+        """All but the controls, which have tables of their own.
+
+        Those are a random mask that has a T-Mask to go with, and a calibration that is another with parts left out.
+        """
+        reduced = [
+            method
+            for variants in self.variants
+            for method in variants
+            if any(switched_off(other.first) < switched_off(method.first) for other in variants)
+        ]
+        return [method for method in self.methods if not self.control_thresholds(method) and method not in reduced]
+
+    @cached_property
+    def variants(self) -> list[list[Method]]:
+        """Groups of calibrations that differ in their components and head alone, each with its fullest last."""
+        calibrated = (method for method in self.methods if method.first.kind == "calibrated")
+        groups = grouped(calibrated, lambda method: (method.setup, recipe(method.first))).values()
+        return [sorted(own, key=lambda method: fullness(method.first)) for own in groups]
 
     def control_thresholds(self, method: Method) -> set[tuple[int, float | None]]:
         """For a random mask: the splits and taus at which its probe also ran with T-Mask."""
@@ -141,9 +168,9 @@ class Experiment:
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        couples = ((self.sibling(method, "none"), method) for method in self.methods if method.mask == "tmask")
+        couples = ((self.sibling(method, "none"), method) for method in self.headline if method.mask == "tmask")
         found = [Pair(base, masked, *self.matched(base.runs, masked.runs)) for base, masked in couples if base]
-        return [pair for pair in found if pair.masked_runs]
+        return [pair for pair in found if pair.changed_runs]
 
     def matched(self, *sides: Sequence[Run]) -> list[list[Run]]:
         """Each side's runs on the splits where all sides scored the same clips; with the seeds they share, if any."""

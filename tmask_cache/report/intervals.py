@@ -15,11 +15,10 @@ class Interval:
     low: float
     high: float
 
-    @property
-    def verdict(self) -> str:
+    def verdict(self, method: str) -> str:
         # Gains that cancel leave rounding errors of either sign.
         low, high = round(self.low, 9), round(self.high, 9)
-        return "T-Mask better" if low > 0 else "T-Mask worse" if high < 0 else "within noise"
+        return f"{method} better" if low > 0 else f"{method} worse" if high < 0 else "within noise"
 
 
 class Gains:

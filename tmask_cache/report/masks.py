@@ -59,7 +59,10 @@ def threshold_blocks(threshold: Threshold, setup: str, number: int) -> Iterator[
     )
     axes.set_xticks(clips, [f"{count:.0f}" for count in clips])
     axes.xaxis.set_minor_locator(NullLocator())
-    caption = "KL divergence between the histograms of all training clips and of a sample: mean ± SD over random draws."
+    caption = (
+        "KL divergence between the histograms of all training clips and of a sample: mean ± SD over random draws. "
+        "As in the fit, clips that are too short for a window count only where there are no others."
+    )
     yield Plot(f"convergence-{number}", f"How few clips stand for all: {setup}", caption, figure)
     rows = [(own.clips, Number(own.mean, own.spread, 4)) for own in threshold.convergence]
     title = f"KL divergence by sample size: {setup}"
@@ -84,7 +87,7 @@ def masks_section(experiment: Experiment) -> Iterator[Block]:
             yield Plot(
                 f"mask-strips-{number}",
                 f"Masked patches, dimmed: {method.setup}",
-                f"Frames of one test clip per view, as the backbone saw them, at {which}.",
+                f"Frames of one test clip per view, as the backbone saw them, at {which}. Blue patches are masked.",
                 strip_figure(strips),
             )
         if lacking := [view for view in frequency if view not in {strip.view for strip in strips}]:

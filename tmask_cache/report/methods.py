@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from tmask_cache.files import digest
+from tmask_cache.report.components import usual_values
 from tmask_cache.report.records import own_settings
 from tmask_cache.runs.record import Run
 from tmask_cache.runs.selection import TUNED, choose_on_validation
@@ -33,7 +34,7 @@ class Method:
     runs: list[Run]
     """With the values chosen on validation clips; by split, then seed."""
     candidates: list[Run]
-    """With every value that was tried."""
+    """With every value that was tried, and that diverged on no seed of its split."""
 
     @property
     def first(self) -> Run:
@@ -83,7 +84,7 @@ def gather(runs: Sequence[Run]) -> list[Method]:
     methods = []
     for (chosen, own), setup in zip(found, setups, strict=True):
         peers = [other[0] for (other, _), name in zip(found, setups, strict=True) if name == setup]
-        methods.append(Method(setup, _method_name(chosen[0], peers), chosen, [r for r in own if r.status == "done"]))
+        methods.append(Method(setup, _method_name(chosen[0], peers), chosen, _stable(own)))
 
     def place(method: Method) -> tuple[object, ...]:
         run = method.first
@@ -92,6 +93,11 @@ def gather(runs: Sequence[Run]) -> list[Method]:
         return _KINDS.index(run.kind), "dinov2" not in method.setup, method.setup, probe, *rest, method.mask
 
     return sorted(methods, key=place)
+
+
+def _stable(runs: list[Run]) -> list[Run]:
+    tried = grouped(runs, lambda run: digest([run.settings.get(name) for name in ("split", *TUNED)])).values()
+    return [run for seeds in tried if all(run.status == "done" for run in seeds) for run in seeds]
 
 
 def _probe(run: Run) -> str:
@@ -130,14 +136,19 @@ def _setup_name(run: Run, facts: dict[str, Any], all_facts: list[dict[str, Any]]
 def _method_name(run: Run, peers: list[Run]) -> str:
     """The probe and mask, and whatever else tells it from the same probe in its setup."""
     probe, queries = _probe(run), run.settings.get("train_queries")
-    own = own_settings(run, *TUNED, *_SETUP, "seed", "split", "mask", "train_queries")
+    own = own_settings(run, *TUNED, *_SETUP, "seed", "split", "mask", "train_queries", "test_view")
     rivals = [own_settings(peer) for peer in peers if _probe(peer) == probe]
+    usual = usual_values([peer for peer in peers if _probe(peer) == probe])
     details = [f"{queries} queries"] if queries else []
     details += [
         f"{name.removeprefix('calibration_').replace('_', ' ')} {listed(value)}"
         for name, value in own.items()
-        if any(rival.get(name) != value for rival in rivals)
+        if any(rival.get(name) != value for rival in rivals) and (name not in usual or usual[name] != value)
     ]
+    tested = {tuple(rival.get("test_view", ())) for rival in rivals}
+    if (views := run.settings.get("test_view")) and len(tested) > 1:
+        told_by_count = sum(len(other) == len(views) for other in tested) == 1 and len(views) > 2
+        details.append(f"tested on {len(views)} views" if told_by_count else f"tested on {listed(views)}")
     name = (PROBES.get(probe, probe) if run.cache_fingerprint else probe) + _MASKS[run.settings["mask"]]
     name += " + TransDARC" * (run.kind == "calibrated")
     return f"{name} ({', '.join(details)})" if details else name

@@ -11,14 +11,14 @@ from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import Run
 
 
-def scored_clips(run: Run) -> pa.Table:
+def scored_clips(run: Run, part: str = "test") -> pa.Table:
     predictions = run.predictions()
-    return predictions.filter(pc.equal(predictions["part"], "test"))
+    return predictions.filter(pc.equal(predictions["part"], part))
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """One entry per test clip."""
+    """One entry per clip of one part."""
 
     clips: pa.Table
     """What names each clip."""
@@ -31,8 +31,8 @@ class Outcomes:
     masked_share: np.ndarray | None
 
     @classmethod
-    def read(cls, run: Run) -> "Outcomes":
-        table = scored_clips(run)
+    def read(cls, run: Run, part: str) -> "Outcomes":
+        table = scored_clips(run, part)
 
         def optional(name: str) -> np.ndarray | None:
             return table[name].to_numpy() if name in table.column_names else None

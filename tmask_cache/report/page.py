@@ -13,6 +13,7 @@ from tmask_cache.report.tables import as_csv, as_latex, layout, shown
 
 PAGE = "report.html"
 _LISTING = ".report-files.json"
+_COMMAND = re.compile(r"`(tmask-cache [^`]*)`")
 _OWN_FILE = re.compile(r"(?:tables|figures)/[\w-]+\.(?:csv|tex|pdf)")
 
 
@@ -37,7 +38,7 @@ def write_report(folder: Path, title: str, notices: list[str], chapters: list[Ch
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"layout": layout, "shown": shown}
+    environment.filters |= {"layout": layout, "shown": shown, "around_commands": _COMMAND.split}
     environment.tests["table"] = lambda block: isinstance(block, Table)
     page = environment.get_template("page.html.j2").render(
         title=title, notices=notices, chapters=chapters, images=images

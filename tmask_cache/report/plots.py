@@ -16,6 +16,8 @@ from matplotlib.font_manager import get_font_names
 from tmask_cache.progress import log
 
 BASELINE, MASKED = "#4878a8", "#c4452d"
+MOST_NAMED = 60
+"""Classes beyond which a figure has no room for their names."""
 _COLOURS = (
     "#4878a8",
     "#e08a1e",

@@ -52,7 +52,7 @@ def views_section(experiment: Experiment) -> Iterator[Block]:
         ]:
             yield (
                 f"There is no camera pose for {some(unposed)}, so SE(3) distances show a dash. Poses come from "
-                "Drive&Act's calibration files, or from `import csv --poses FILE`."
+                "Drive&Act's calibration files, or from the option --poses of `tmask-cache import csv`."
             )
         if experiment.pairs and experiment.trained:
             yield from (_drops(experiment, views, away, metric) for metric in ("top1", "balanced"))
@@ -74,8 +74,9 @@ def _drops(experiment: Experiment, views: list[str], away: dict[str, float], met
     rows: list[list[Cell]] = []
     for pair in experiment.pairs:
         for view in views:
-            baseline, masked = (_with_drop(experiment, r, view, metric) for r in (pair.baseline_runs, pair.masked_runs))
-            share, change = masked_percent(pair.masked_runs, one_view(view)), minus(masked[1], baseline[1])
+            sides = pair.baseline_runs, pair.changed_runs
+            baseline, masked = (_with_drop(experiment, runs, view, metric) for runs in sides)
+            share, change = masked_percent(pair.changed_runs, one_view(view)), minus(masked[1], baseline[1])
             rows.append([pair.baseline.title, view, _distance(away, view), *baseline, *masked, share, change])
     name = METRIC_NAMES[metric]
     return Table(

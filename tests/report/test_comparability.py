@@ -42,7 +42,6 @@ def unused(made):
         {"min_frames": 32},
         {"batch_size": 4},
         {"precision": "float32"},
-        {"test_view": ["front", "side", "top"]},
     ],
     ids=lambda other: next(iter(other)),
 )
@@ -115,6 +114,13 @@ def test_a_newer_run_with_the_same_settings_supersedes_a_better_one(made):
     new = made.run(wrong, mask="tmask", record={"tau": 0.25})
     assert headline(made) == [0]
     assert new.name in unused(made)[old.name]
+
+
+def test_of_one_training_scored_on_several_sets_of_views_the_widest_is_shown(made):
+    made.run()
+    narrow = made.run(wrong, test_view=["front", "side"], views=["front", "side"])
+    assert (headline(made, "Method"), headline(made)) == (["STEP"], [100])
+    assert list(unused(made)) == [narrow.name]
 
 
 def test_a_seed_trained_on_videos_that_were_since_replaced_is_not_averaged_in(made):

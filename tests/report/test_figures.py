@@ -28,7 +28,7 @@ def test_splits_weigh_the_same_however_many_seeds_they_have(tmp_path):
     made = Made(tmp_path, splits=2)
     for split, seed, labels in ((0, 0, "a"), (0, 1, "abc"), (1, 0, "abcd")):
         made.run(knows(labels), split=split, seed=seed)
-    cell = made.blocks(accuracy_section)[0].rows[0][-3]
+    cell = made.blocks(accuracy_section)[0].rows[0][5]
     assert (cell.value, cell.spread) == pytest.approx((75, np.std([25, 75, 100], ddof=1)))
     (row,) = made.table(accuracy_section, "spread")
     assert row["Cross-view: Over seeds"] == row["Cross-view: Over splits"] == pytest.approx(50 / math.sqrt(2))
@@ -113,6 +113,12 @@ def test_a_threshold_that_masks_nothing_is_pointed_out(tmp_path):
     made.run(mask="tmask", tau=0.3)
     assert "without a mask: tau 0.001. " in made.text(ablations_section)
     assert "masks next to nothing" in made.text(accuracy_section)
+
+
+def test_a_view_that_lacks_a_class_is_pointed_out(tmp_path):
+    made = Made(tmp_path)
+    made.run(keep=lambda clip: (clip["view"], clip["label"]) != ("top", "a"))
+    assert "lack test clips of some classes: top (3 classes, 9 clips)." in made.text(accuracy_section)
 
 
 def test_one_view_one_seed_and_one_probe_give_what_they_can(tmp_path):

@@ -20,7 +20,7 @@ from tests.report.made import HOSTILE, Made
 from tmask_cache.manifest.poses import Pose
 from tmask_cache.report.document import Chapter, Number, Section, Table
 from tmask_cache.report.page import write_report
-from tmask_cache.report.tables import as_csv, latex_text
+from tmask_cache.report.tables import as_csv, as_latex, latex_text
 
 CLASSES = HOSTILE + [f"looking_or_moving_around_in_the_cabin (e.g. searching) {n}" for n in range(34 - len(HOSTILE))]
 VIEWS = ["<b>$front$", "_side 50%", "=1+1"]
@@ -97,7 +97,9 @@ def test_no_text_can_bring_a_command_or_a_special_sign_into_latex(text):
 
 
 def test_the_latex_compiles(report, tmp_path):
-    tables = "\\clearpage\n".join(file.read_text(encoding="utf-8") for file in files(report, ".tex"))
+    long = as_latex(Table("", "", "", "ab", [[f"group {n // 3}", f"row {n};"] for n in range(100)]), "long")
+    assert re.findall(r"row (\d+);", long) == list(map(str, range(100)))
+    tables = "\\clearpage\n".join([long, *(file.read_text(encoding="utf-8") for file in files(report, ".tex"))])
     source = (
         f"\\documentclass{{article}}\\usepackage{{booktabs,graphicx}}\\begin{{document}}\n{tables}\\end{{document}}"
     )
@@ -105,7 +107,7 @@ def test_the_latex_compiles(report, tmp_path):
     command = [program("pdflatex"), "-halt-on-error", "-interaction=nonstopmode", "all.tex"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", timeout=120)
     assert done.returncode == 0, done.stdout[-2000:]
-    assert "Overfull \\hbox" not in done.stdout
+    assert "Overfull" not in done.stdout and "Float too large" not in done.stdout
 
 
 @pytest.mark.parametrize("width", [1400, 390])

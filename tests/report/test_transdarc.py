@@ -45,6 +45,12 @@ def test_before_is_the_run_that_was_calibrated_and_not_a_better_one(made):
     assert column(made.table(transdarc_section, "transdarc"), "Test, trained view: Top-1") == [25, 100, 75]
 
 
+def test_a_superseded_base_is_still_what_came_before(made):
+    made.calibrate(made.run(knows(front="a")))
+    made.run(test_view=made.views)
+    assert column(made.table(transdarc_section, "transdarc"), "Test, trained view: Top-1") == [25, 100, 75]
+
+
 def test_without_its_base_run_a_calibration_shows_only_after(made):
     base = made.run()
     made.calibrate(base, knows(front="a"))

@@ -11,6 +11,8 @@ from tmask_cache.runs.selection import choose_on_validation
 
 
 def ablations_section(experiment: Experiment) -> Iterator[Block]:
+    if not experiment.has_masks:
+        return
     swept = [row for method in experiment.methods if method.mask == "tmask" for row in _thresholds(experiment, method)]
     if swept:
         yield Table(
@@ -47,7 +49,7 @@ def ablations_section(experiment: Experiment) -> Iterator[Block]:
 
 def _columns(experiment: Experiment) -> list[Heading]:
     shares = (("Masked %", scope.name) for scope in experiment.scopes)
-    return ["tau", *shares, "On split", "Runs", "Validation", *experiment.score_columns(PART_METRICS)]
+    return ["tau", *shares, "Validation", *experiment.score_columns(PART_METRICS), "Runs", "On split"]
 
 
 def _cells(experiment: Experiment, runs: Sequence[Run]) -> list[Cell]:
@@ -55,10 +57,10 @@ def _cells(experiment: Experiment, runs: Sequence[Run]) -> list[Cell]:
     return [
         tau and Number(tau.value, digits=3),
         *(masked_percent(runs, scope) if tau else None for scope in experiment.scopes),
-        listed(values_of(runs, "split")),
-        len(runs),
         validation(runs, "balanced"),
         *experiment.scores(runs, PART_METRICS),
+        len(runs),
+        listed(values_of(runs, "split")),
     ]
 
 

@@ -18,10 +18,10 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
         [
             method.setup,
             method.name,
+            *experiment.scores(method.runs),
             method.first.parameters,
             masked_percent(method.runs, experiment.scopes[0]) if method.mask != "none" else None,
             len(method.runs),
-            *experiment.scores(method.runs),
         ]
         for method in methods
     ]
@@ -33,7 +33,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
         + "Where there are several runs: mean ± standard deviation over seeds and splits. Learning rate and threshold "
         "are chosen on the training view's validation clips. The masked share is "
         + ("the trained view's." if experiment.trained else "the unseen views'."),
-        ["Setup", "Method", "Parameters", "Masked %", "Runs", *experiment.score_columns()],
+        ["Setup", "Method", *experiment.score_columns(), "Parameters", "Masked %", "Runs"],
         rows,
     )
     yield from _setups(methods)
@@ -62,7 +62,10 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
             folded=True,
         )
     else:
-        yield "Each figure comes from one seed on one split, so there is no spread. Give paper or sweep --seeds 3."
+        yield (
+            "Each figure comes from one seed on one split, so there is no spread. Add runs with "
+            "`tmask-cache paper --seeds 3`, or with the same option of `tmask-cache sweep`."
+        )
 
 
 def _setups(methods: list[Method]) -> Iterator[str]:
@@ -87,6 +90,22 @@ def _spreads(method: Method, scope: Scope) -> list[Cell]:
     ]
 
 
+def _thin_views(experiment: Experiment) -> Iterator[str]:
+    run = experiment.headline[0].first
+    own = experiment.outcomes(run)
+    labels = {view: own.labels[own.views == view] for view in experiment.views}
+    thin = [
+        f"{view} ({len(set(found)):,} classes, {len(found):,} clips)"
+        for view, found in labels.items()
+        if 0 < len(set(found)) < len(set(own.labels))
+    ]
+    if thin:
+        yield (
+            f"In split {run.settings['split']}, some views lack test clips of some classes: {some(thin)}. Their "
+            "balanced accuracy is over the classes that they have, and each weighs as much as any other view."
+        )
+
+
 def _caveats(experiment: Experiment) -> Iterator[str]:
     methods = experiment.headline
     classes = max(len(method.first.classes) for method in methods)
@@ -104,6 +123,7 @@ def _caveats(experiment: Experiment) -> Iterator[str]:
                 f"{scope.name} figures are left out for methods that were not scored on all of "
                 f"{', '.join(scope.views)}: {some(lacking, separator=' / ')}. Their single views are shown below."
             )
+    yield from _thin_views(experiment)
     counts = {
         (run.settings["split"], view, own.clips)
         for method in methods

@@ -23,8 +23,8 @@ def switched_off(run: Run) -> set[str]:
     return {name for name in (*COMPONENTS, HEAD) if run.settings[name] in (0, "plain")}
 
 
-def fullness(run: Run) -> tuple[int, list[int]]:
-    return -len(switched_off(run)), [-run.settings[name] for name in COMPONENTS]
+def fullness(run: Run) -> tuple[bool, int, list[int]]:
+    return HEAD not in switched_off(run), -len(switched_off(run)), [-run.settings[name] for name in COMPONENTS]
 
 
 def recipe(run: Run) -> str:

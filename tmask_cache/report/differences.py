@@ -7,22 +7,23 @@ import numpy as np
 
 from tmask_cache.errors import some
 from tmask_cache.report.document import Block, Cell, Number, Table
-from tmask_cache.report.experiment import METRIC_NAMES, PART_METRICS, Experiment, Pair, Scope
+from tmask_cache.report.experiment import METRIC_NAMES, PART_METRICS, Experiment, Scope
 from tmask_cache.report.intervals import FEWEST_SUBJECTS, RESAMPLES, Gains
-from tmask_cache.report.methods import values_of
+from tmask_cache.report.methods import Method, values_of
+from tmask_cache.runs.record import Run
 
 
 @dataclass(frozen=True)
 class Compared:
-    """The test clips of a pair in one scope, pooled over splits. Values are means over seeds."""
+    """The test clips of a method and its baseline in one scope, pooled over splits. Values are means over seeds."""
 
-    pair: Pair
+    method: Method
     scope: Scope
     clips: dict[str, np.ndarray]
 
     @property
     def names(self) -> list[Cell]:
-        return [self.pair.changed.setup, self.pair.changed.name, self.scope.name]
+        return [self.method.setup, self.method.name, self.scope.name]
 
     @property
     def has_subjects(self) -> bool:
@@ -35,34 +36,37 @@ class Compared:
         return Gains(clips["gain"], clips["subjects"], groups, labels)
 
 
-def _compare(experiment: Experiment, pair: Pair, scope: Scope) -> Compared:
+def compare(experiment: Experiment, method: Method, baseline_runs: list[Run], runs: list[Run]) -> list[Compared]:
+    """In each scope that the runs cover. The two lists are matched."""
     splits = []
-    for split in values_of(pair.changed_runs, "split"):
+    for split in values_of(runs, "split"):
         baseline, changed = (
-            [experiment.outcomes(run) for run in runs if run.settings["split"] == split]
-            for runs in (pair.baseline_runs, pair.changed_runs)
+            [experiment.outcomes(run) for run in side if run.settings["split"] == split]
+            for side in (baseline_runs, runs)
         )
-        first = changed[0]
-        clips = {name: getattr(first, name) for name in ("views", "labels", "subjects", "short", "masked_share")}
+        clips = {name: getattr(changed[0], name) for name in ("views", "labels", "subjects", "short", "masked_share")}
         clips["gain"] = np.mean([own.correct for own in changed], 0) - np.mean([own.correct for own in baseline], 0)
-        within = first.within(scope.views)
-        splits.append({name: values[within] for name, values in clips.items() if values is not None})
-    return Compared(pair, scope, {name: np.concatenate([own[name] for own in splits]) for name in splits[0]})
-
-
-def compare_pairs(experiment: Experiment, pairs: list[Pair]) -> list[Compared]:
+        splits.append({name: values for name, values in clips.items() if values is not None})
+    if not splits:
+        return []
+    pooled = {name: np.concatenate([own[name] for own in splits]) for name in splits[0]}
+    within = {scope: np.isin(pooled["views"], scope.views) for scope in experiment.scopes}
     return [
-        _compare(experiment, pair, scope)
-        for pair in pairs
-        for scope in experiment.scopes
-        if pair.changed_runs and all(map(scope.covers, pair.changed_runs))
+        Compared(method, scope, {name: values[chosen] for name, values in pooled.items()})
+        for scope, chosen in within.items()
+        if all(map(scope.covers, runs))
     ]
 
 
 def differences_section(experiment: Experiment) -> Iterator[Block]:
-    compared = compare_pairs(experiment, experiment.pairs)
-    paired = [pair.changed for pair in experiment.pairs]
-    if alone := [method.title for method in experiment.headline if method.mask == "tmask" and method not in paired]:
+    compared = [
+        own
+        for pair in experiment.pairs
+        for own in compare(experiment, pair.masked, pair.baseline_runs, pair.masked_runs)
+    ]
+    paired = [pair.masked for pair in experiment.pairs]
+    masked = (method for method in experiment.headline if method.mask == "tmask" and method.first.kind == "probe")
+    if alone := [method.title for method in masked if method not in paired]:
         yield (
             f"No run with --mask none has the same settings, split and test clips as {some(alone, separator=' / ')}, "
             "so there is nothing to subtract."

@@ -45,12 +45,12 @@ class Scope:
 
 @dataclass(frozen=True)
 class Pair:
-    """A probe without and with T-Mask or TransDARC, cut down to the splits, seeds and clips that both have."""
+    """T-Mask and the same probe without a mask, cut down to the splits, seeds and clips that both have."""
 
     baseline: Method
-    changed: Method
+    masked: Method
     baseline_runs: list[Run]
-    changed_runs: list[Run]
+    masked_runs: list[Run]
 
 
 def average(runs: Sequence[Run], value: Callable[[Run], float | None], digits: int = 2) -> Number | None:
@@ -166,11 +166,15 @@ class Experiment:
             return set()
         return set.intersection(*({(r.settings["split"], r.tau) for r in own.candidates} for own in (method, masked)))
 
+    @property
+    def has_masks(self) -> bool:
+        return any(method.mask != "none" for method in self.methods)
+
     @cached_property
     def pairs(self) -> list[Pair]:
         couples = ((self.sibling(method, "none"), method) for method in self.headline if method.mask == "tmask")
         found = [Pair(base, masked, *self.matched(base.runs, masked.runs)) for base, masked in couples if base]
-        return [pair for pair in found if pair.changed_runs]
+        return [pair for pair in found if pair.masked_runs]
 
     def matched(self, *sides: Sequence[Run]) -> list[list[Run]]:
         """Each side's runs on the splits where all sides scored the same clips; with the seeds they share, if any."""

@@ -36,7 +36,7 @@ def threshold_section(experiment: Experiment) -> Iterator[Block]:
         if threshold := next((saved[run.threshold] for run in runs if run.threshold in saved), None):
             yield from threshold_blocks(threshold, methods[0].setup, number)
             shown = True
-    if not shown:
+    if experiment.has_masks and not shown:
         yield "No run here used a fitted threshold, so there is no histogram of distances."
 
 
@@ -70,7 +70,7 @@ def threshold_blocks(threshold: Threshold, setup: str, number: int) -> Iterator[
 
 
 def masks_section(experiment: Experiment) -> Iterator[Block]:
-    if not illustrated(experiment):
+    if experiment.has_masks and not illustrated(experiment):
         yield "No probe has run with T-Mask."
     for number, method in illustrated(experiment).items():
         run = method.first

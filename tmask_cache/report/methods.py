@@ -136,7 +136,7 @@ def _setup_name(run: Run, facts: dict[str, Any], all_facts: list[dict[str, Any]]
 def _method_name(run: Run, peers: list[Run]) -> str:
     """The probe and mask, and whatever else tells it from the same probe in its setup."""
     probe, queries = _probe(run), run.settings.get("train_queries")
-    own = own_settings(run, *TUNED, *_SETUP, "seed", "split", "mask", "train_queries", "test_view")
+    own = own_settings(run, *TUNED, *_SETUP, "seed", "split", "mask", "train_queries")
     rivals = [own_settings(peer) for peer in peers if _probe(peer) == probe]
     usual = usual_values([peer for peer in peers if _probe(peer) == probe])
     details = [f"{queries} queries"] if queries else []
@@ -145,10 +145,6 @@ def _method_name(run: Run, peers: list[Run]) -> str:
         for name, value in own.items()
         if any(rival.get(name) != value for rival in rivals) and (name not in usual or usual[name] != value)
     ]
-    tested = {tuple(rival.get("test_view", ())) for rival in rivals}
-    if (views := run.settings.get("test_view")) and len(tested) > 1:
-        told_by_count = sum(len(other) == len(views) for other in tested) == 1 and len(views) > 2
-        details.append(f"tested on {len(views)} views" if told_by_count else f"tested on {listed(views)}")
     name = (PROBES.get(probe, probe) if run.cache_fingerprint else probe) + _MASKS[run.settings["mask"]]
     name += " + TransDARC" * (run.kind == "calibrated")
     return f"{name} ({', '.join(details)})" if details else name

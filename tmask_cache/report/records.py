@@ -29,7 +29,7 @@ def sort_out(runs: Sequence[Run], manifest: Manifest) -> tuple[list[Run], list[t
     by_settings: dict[str, Run] = {}
     by_data: dict[str, Run] = {}
     current, unused = [], []
-    for run in reversed(runs):
+    for run in _by_precedence(runs):
         now = digests[run.settings["task"], run.settings["split"]]
         if changed := [view for view, own in run.manifest.items() if now.get(view) != own]:
             unused.append((run, f"Outdated: the annotations of {some(changed)} have changed since."))
@@ -37,7 +37,7 @@ def sort_out(runs: Sequence[Run], manifest: Manifest) -> tuple[list[Run], list[t
         settings = own_settings(run)
         data = [settings.get(name) for name in DataSettings.model_fields]
         if (newer := by_settings.setdefault(digest(settings), run)) is not run:
-            unused.append((run, f"Outdated: superseded by {newer.name}, which has the same settings."))
+            unused.append((run, f"Superseded by {newer.name}, which has the same settings."))
         elif (
             run.cache_fingerprint
             and (newer := by_data.setdefault(digest(data), run)).training_data != run.training_data
@@ -51,3 +51,21 @@ def sort_out(runs: Sequence[Run], manifest: Manifest) -> tuple[list[Run], list[t
         else:
             current.append(run)
     return current[::-1], unused[::-1]
+
+
+def _by_precedence(runs: Sequence[Run]) -> list[Run]:
+    """Newest first; but of one training that was repeated to score other views, the run with the most views.
+
+    Which views were asked for does not make another method, so that setting is dropped.
+    """
+    repeats: dict[str, list[Run]] = {}
+    for run in reversed(runs):
+        settings = {name: value for name, value in run.settings.items() if name != "test_view"}
+        own = run.model_copy(update={"settings": settings})
+        training = digest([own_settings(own), own.training_data, own.tau]) if own.cache_fingerprint else own.name
+        repeats.setdefault(training, []).append(own)
+    return [run for own in repeats.values() for run in sorted(own, key=_views_scored, reverse=True)]
+
+
+def _views_scored(run: Run) -> int:
+    return len(run.test.views) if run.test else 0

@@ -5,11 +5,12 @@ import io
 import itertools
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tmask_cache.report.document import Cell, Number, Table
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_LATEX_LINES = 36
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     # After a row's end, a bare [ or * would be read as its argument.
@@ -103,9 +104,23 @@ def _latex_cell(cell: Cell) -> str:
 
 
 def as_latex(table: Table, label: str) -> str:
+    """A float cannot break across pages, so a long table becomes several."""
+    parts: list[list[Sequence[Cell]]] = [[]]
+    for row in table.rows:
+        groups = len({own[0] for own in parts[-1]}) if table.grouped else 0
+        # A group's name and its rule take about a line and a half.
+        if len(parts[-1]) + 1.5 * groups >= _LATEX_LINES:
+            parts.append([])
+        parts[-1].append(row)
+    first, *rest = (replace(table, rows=rows) for rows in parts)
+    floats = [_latex_float(first, label)]
+    floats += [_latex_float(replace(own, caption="Continued."), f"{label}-{n}") for n, own in enumerate(rest, 2)]
+    return "".join(["% Needs \\usepackage{booktabs,graphicx}\n", *floats])
+
+
+def _latex_float(table: Table, label: str) -> str:
     laid = layout(table)
     lines = [
-        r"% Needs \usepackage{booktabs,graphicx}",
         r"\begin{table}",
         r"\centering",
         rf"\caption{{{latex_text(f'{table.title}. {table.caption}')}}}",

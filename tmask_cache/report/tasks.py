@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import mode
 
 import numpy as np
 
@@ -44,13 +45,15 @@ def all_right(outcomes: Sequence[Outcomes], scope: Scope) -> float | None:
 
 
 def tasks_section(experiments: Sequence[Experiment]) -> Iterator[Block]:
-    """For experiments with the same training views. The first one's views hold for all, so that rows compare."""
+    """For experiments with the same training views. The views are those that most of them have."""
     entries = ((experiment, method) for experiment in experiments for method in experiment.headline)
     same = grouped(entries, lambda entry: digest(own_settings(entry[1].first, *TUNED, "seed", "split", "task")))
     methods = [{own.task: (own, method) for own, method in group} for group in same.values() if len(group) > 1]
     if not methods:
         return
-    scopes, names = experiments[0].scopes, _NAMES if experiments[0].manifest.kind == "driveact" else {}
+    found = grouped((scope for own in experiments for scope in own.scopes), lambda scope: scope.pooled)
+    scopes = [mode(found[pooled]) for pooled in (True, False) if pooled in found]
+    names = _NAMES if experiments[0].manifest.kind == "driveact" else {}
     rows: list[list[Cell]] = []
     for by_task in methods:
         title = next(iter(by_task.values()))[1].title
@@ -66,6 +69,7 @@ def tasks_section(experiments: Sequence[Experiment]) -> Iterator[Block]:
         "tasks",
         "Accuracy by label set",
         "In percent: the mean over splits, ± the standard deviation where there are several runs."
+        + "".join(f" Cross-view is the mean over {', '.join(own.views)}." for own in scopes if not own.pooled)
         + (
             " All three right is the share of clips whose action, object and location are all right, from runs of the "
             "same split and seed. It is a dash where the three were not scored on the same clips."

@@ -1,21 +1,20 @@
 """Calibrated runs beside the probes that they were made from: TransDARC's experiments."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from tmask_cache.errors import some
 from tmask_cache.report.classes import common_and_rare, training_counts
 from tmask_cache.report.components import COMPONENTS, HEAD
-from tmask_cache.report.differences import compare_pairs, verdict_blocks
+from tmask_cache.report.differences import compare, verdict_blocks
 from tmask_cache.report.document import Block, Cell, Heading, Number, Plot, Table
 from tmask_cache.report.experiment import (
     METRIC_NAMES,
     MOST_FEATURED,
     PART_METRICS,
     Experiment,
-    Pair,
     accuracy,
     minus,
     one_view,
@@ -24,7 +23,7 @@ from tmask_cache.report.experiment import (
 from tmask_cache.report.methods import Method, grouped, in_order, listed, values_of
 from tmask_cache.report.tsne import CAVEAT, FEWEST_POINTS, MOST_POINTS, Map, map_figure, tsne
 from tmask_cache.runs.calibration import read_calibration, read_embedding_sample
-from tmask_cache.runs.record import Run
+from tmask_cache.runs.record import RECORD, Run, read_run
 
 _AVERAGED = (
     "In percent: the mean over splits, ± the standard deviation where there are several runs. Validation clips chose "
@@ -34,40 +33,38 @@ _AVERAGED = (
 
 @dataclass(frozen=True)
 class Calibrated:
-    before: Method | None
-    """The very runs that were calibrated. None for embeddings from a file, or where one of them is gone."""
+    before: list[Run]
+    """The very runs that were calibrated. Empty for embeddings from a file, or where one of them is gone."""
     after: Method
 
     @property
     def sides(self) -> dict[str, list[Run]]:
-        return {"before": self.before.runs if self.before else [], "after": self.after.runs}
+        return {"before": self.before, "after": self.after.runs}
 
 
-def _base(experiment: Experiment, method: Method) -> Method | None:
+def _bases(experiment: Experiment, method: Method) -> list[Run]:
+    """Read from their folders: a base may be in no other table, as when a run on more views supersedes it."""
     names = {read_calibration(run).base_run for run in method.runs}
-    for other in experiment.methods:
-        if len(runs := [run for run in other.candidates if run.name in names]) == len(names):
-            return replace(other, runs=in_order(runs))
-    return None
+    folders = [experiment.workspace.runs / name for name in names if name]
+    runs = [read_run(folder) for folder in folders if (folder / RECORD).exists()]
+    return in_order(runs) if len(runs) == len(names) and all(run.test for run in runs) else []
 
 
 def transdarc_section(experiment: Experiment) -> Iterator[Block]:
-    calibrated = [Calibrated(_base(experiment, m), m) for m in experiment.headline if m.first.kind == "calibrated"]
+    calibrated = [Calibrated(_bases(experiment, m), m) for m in experiment.headline if m.first.kind == "calibrated"]
     if not calibrated:
         return
     yield _before_and_after(experiment, calibrated)
     if alone := [own.after.title for own in calibrated if not own.before]:
         yield (
             f"There are no figures from before calibration for {some(alone, separator=' / ')}: the embeddings came "
-            "from a file, or the base run is removed or outdated. `tmask-cache evaluate --predictions FILE` "
+            "from a file, or the base run is removed. `tmask-cache evaluate --predictions FILE` "
             "adds such a model's own figures."
         )
-    pairs = [
-        Pair(own.before, own.after, *experiment.matched(own.before.runs, own.after.runs))
-        for own in calibrated
-        if own.before
-    ]
-    if compared := compare_pairs(experiment, pairs):
+    compared = []
+    for own in calibrated:
+        compared += compare(experiment, own.after, *experiment.matched(own.before, own.after.runs))
+    if compared:
         yield from verdict_blocks(compared, "transdarc-differences", "TransDARC")
     yield from _components(experiment)
     yield from _heads(experiment)
@@ -121,8 +118,8 @@ def _components(experiment: Experiment) -> Iterator[Block]:
         if len({_switches(method) for method in variants}) < 2:
             continue
         fullest = variants[-1]
-        if base := _base(experiment, fullest):
-            rows.append([fullest.title, "the probe's own", *[None] * len(COMPONENTS), *_scores(experiment, base.runs)])
+        if base := _bases(experiment, fullest):
+            rows.append([fullest.title, "the probe's own", *[None] * len(COMPONENTS), *_scores(experiment, base)])
         for method in variants:
             switches = (f"{value:,}" if value else "off" for value in _switches(method))
             rows.append([fullest.title, method.first.settings[HEAD], *switches, *_scores(experiment, method.runs)])

@@ -37,7 +37,7 @@ def map_figure(maps: dict[str, Map], names: list[str], same_axes: bool = False) 
     """A panel for each map, and one legend for the series, in the order of `names`."""
     texts = [label(name) for name in names] if len(names) <= MOST_NAMED else []
     width = max(2.6, min(4.4, 7.6 / len(maps)))
-    columns = max(1, int(min(4, len(maps)) * width / (text_inches(texts or [""]) + 0.6)))
+    columns = max(1, int(min(4, len(maps)) * width / (text_inches(texts or [""]) + 0.4)))
     lines = max(1, math.ceil(len(texts) / columns))
     figure, all_axes = panels(len(maps), 4, width, width, 0.19 * lines + 0.1)
     markers, colours = (np.array(values) for values in zip(*symbols(len(names)), strict=True))

@@ -74,9 +74,9 @@ def _drops(experiment: Experiment, views: list[str], away: dict[str, float], met
     rows: list[list[Cell]] = []
     for pair in experiment.pairs:
         for view in views:
-            sides = pair.baseline_runs, pair.changed_runs
+            sides = pair.baseline_runs, pair.masked_runs
             baseline, masked = (_with_drop(experiment, runs, view, metric) for runs in sides)
-            share, change = masked_percent(pair.changed_runs, one_view(view)), minus(masked[1], baseline[1])
+            share, change = masked_percent(pair.masked_runs, one_view(view)), minus(masked[1], baseline[1])
             rows.append([pair.baseline.title, view, _distance(away, view), *baseline, *masked, share, change])
     name = METRIC_NAMES[metric]
     return Table(

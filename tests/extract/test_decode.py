@@ -51,9 +51,7 @@ def patched(options, marker, offset, data):
 
 
 def restarted_clock(path):
-    make_video(
-        path,
-    )
+    make_video(path)
     path.write_bytes(path.read_bytes() * 2)
 
 
@@ -69,6 +67,7 @@ CASES = {
     "one-gop.mp4": encoded(f"{H264} -g 500"),
     "slices.mp4": encoded(f"{H264} -slices 3"),
     "fragmented.mp4": encoded(f"{H264} -movflags frag_keyframe+empty_moov"),
+    "latin-1-title.mkv": patched(f"{H264} -metadata title=Tuer", b"Tuer", 1, b"\xfc"),
     "no-index.mkv": encoded(f"{H264} -live 1"),
     "interlaced.mp4": encoded(f"{H264} -flags +ildct"),
     "open-gop.mp4": encoded(OPEN_GOP),

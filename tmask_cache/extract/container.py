@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import av
 from av.stream import Disposition
@@ -20,6 +20,8 @@ _FORMATS = (
     "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,mxf,dv,rm,ivf,yuv4mpegpipe,gif,apng,"
     "h264,hevc,m4v,mpegvideo,mjpeg,jpeg_pipe,obu,mp3,wav,flac,aac"
 )
+# Before version 19, PyAV refuses a file whose title is not UTF-8 unless it is given this, which 19 does not take.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 def damaged(path: Path, cause: str) -> VideoError:
@@ -58,7 +60,7 @@ class VideoFile:
             self.container = av.open(
                 f"file:{path.absolute()}",
                 container_options={"protocol_whitelist": "file", "format_whitelist": _FORMATS},
-                metadata_errors="replace",
+                **_ANY_METADATA,
             )
         except av.FFmpegError as error:
             if isinstance(error, FileNotFoundError | PermissionError):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.fft import dct
 
 from tmask_cache.bench import textbook
 from tmask_cache.probes import blocked
@@ -14,6 +15,7 @@ from tmask_cache.probes.catalogue import build_probe
 SHAPE = Shape(frames=4, patches=9, dim=128, classes=5)
 FORMS = {
     "attn": ("attn", textbook.textbook_attn, lambda probe, clips: probe.embed(clips)),
+    "tempo": ("tempo", textbook.textbook_tempo, lambda probe, clips: probe.embed(clips)),
     "step, pooling first": ("step", textbook.textbook_step, lambda probe, clips: probe.embed_pooling_first(clips)),
     "step, fused": ("step", textbook.textbook_step, lambda probe, clips: probe.embed_fused(clips)),
     "self-attn, dropping": ("self-attn", textbook.textbook_self_attn, lambda p, clips: p.embed_block(clips, True)),
@@ -70,7 +72,7 @@ def test_a_wholly_static_clip_gives_finite_values(form):
     assert all(value.isfinite().all() for value in logits_and_gradients(probe, probe.classifier(fast(probe, clips))))
 
 
-@pytest.mark.parametrize("form", list(FORMS)[1:])
+@pytest.mark.parametrize("form", list(FORMS)[2:])
 def test_sampled_queries_average_to_the_exact_embedding(form):
     name, _, fast = FORMS[form]
     probe, (tokens, keep) = trained_looking(name), batch(True)
@@ -95,10 +97,28 @@ def test_the_linear_probe_equals_pooling_the_patches():
     torch.testing.assert_close(probe(Clips(pooled)), textbook.textbook_linear(probe, tokens, cls))
 
 
-@pytest.mark.parametrize(("name", "sees_order"), [("attn", False), ("self-attn", False), ("step", True)])
-def test_only_step_sees_the_order_of_frames(name, sees_order):
+@pytest.mark.parametrize("name", ["attn", "self-attn", "step", "tempo"])
+def test_only_step_and_tempo_see_the_order_of_frames(name):
     probe, (tokens, _) = trained_looking(name), batch(False)
-    assert torch.allclose(probe(Clips(tokens)), probe(Clips(tokens.flip(1))), atol=1e-4) != sees_order
+    assert torch.allclose(probe(Clips(tokens)), probe(Clips(tokens.flip(1))), atol=1e-4) != (name in ("step", "tempo"))
+
+
+@pytest.mark.parametrize("frames", [2, 3, 16])
+def test_tempo_finds_no_motion_in_a_still_scene(frames):
+    probe = build_probe("tempo", Shape(frames, SHAPE.patches, SHAPE.dim, SHAPE.classes))
+    embedding = probe.embed(Clips(batch(False)[0][:, :1].repeat(1, frames, 1, 1)))
+    assert embedding[:, SHAPE.dim :].abs().max() < 1e-4 < 0.9 < embedding[:, : SHAPE.dim].square().mean()
+
+
+def test_tempos_terms_are_the_discrete_cosine_transform():
+    signal, cosines = torch.randn(16), build_probe("tempo", Shape(16, 4, 64, 2)).cosines
+    torch.testing.assert_close(cosines @ signal, torch.from_numpy(dct(signal.numpy(), norm="ortho")[:5]) / 4)
+
+
+@pytest.mark.parametrize("shape", [Shape(16, 256, 768, 34), Shape(16, 64, 384, 200), Shape(16, 256, 768, 400)])
+def test_tempo_has_fewer_parameters_than_step(shape):
+    tempo, step = (sum(p.numel() for p in build_probe(name, shape).parameters()) for name in ("tempo", "step"))
+    assert tempo < step
 
 
 def test_step_has_the_expected_size_at_vit_b():

@@ -12,6 +12,7 @@ from tmask_cache.probes.attentive import AttentiveProbe
 from tmask_cache.probes.linear import LinearProbe
 from tmask_cache.probes.self_attention import SelfAttentionProbe
 from tmask_cache.probes.step import StepProbe
+from tmask_cache.probes.tempo import TempoProbe, pooled_tokens
 
 
 def _attend(attention: nn.MultiheadAttention, queries: Tensor, keys: Tensor, keep: Tensor | None) -> Tensor:
@@ -45,3 +46,10 @@ def textbook_step(probe: StepProbe, tokens: Tensor, keep: Tensor | None) -> Tens
     x = torch.cat([probe.cls.expand(len(tokens), 1, -1), (tokens + probe.temporal[:, None]).flatten(1, 2)], dim=1)
     keep = None if keep is None else F.pad(keep.flatten(1), (1, 0), value=True)
     return probe.classifier(_attend(probe.attention, x, x, keep).mean(1))
+
+
+def textbook_tempo(probe: TempoProbe, tokens: Tensor, keep: Tensor | None) -> Tensor:
+    scores = tokens / probe.token_rms @ probe.directions.T
+    weights = (scores if keep is None else scores.masked_fill(~pooled_tokens(keep)[..., None], -torch.inf)).softmax(2)
+    whole, moving = (weights.mT @ own for own in (tokens, tokens - tokens.mean(1, keepdim=True)))
+    return probe.classifier(probe.finish(whole.mean(1), moving))

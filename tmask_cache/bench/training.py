@@ -14,7 +14,7 @@ from tmask_cache.bench.synthetic import CLASSES, TAU, token_workspace
 from tmask_cache.bench.timing import Rate, Rig, Row
 from tmask_cache.hardware import DTYPES, has_bfloat16, training_precision
 from tmask_cache.probes.base import Shape
-from tmask_cache.probes.catalogue import BUILT_IN, build_probe
+from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.runs.metrics import label_numbers
 from tmask_cache.settings import DataSettings, ProbeSettings
 from tmask_cache.train.batches import Batches
@@ -110,6 +110,5 @@ def training_rows(data: Data, rig: Rig) -> Iterator[Row]:
         baseline, *rates = rig.in_turn([plain, *contenders.values()])
         for work, ours in zip(contenders, rates, strict=True):
             yield Row(work, "clips/s", ours, baseline, f"textbook probe, {precision}")
-    if "tempo" in BUILT_IN:
-        ours, baseline = rig.in_turn([our_steps(data, rig, "tempo"), our_steps(data, rig, "step")])
-        yield Row("tempo", "clips/s", ours, baseline, "our exact step")
+    ours, baseline = rig.in_turn([our_steps(data, rig, "tempo"), our_steps(data, rig, "step")])
+    yield Row("tempo", "clips/s", ours, baseline, "our exact step")

@@ -13,12 +13,14 @@ from tmask_cache.probes.base import Clips, Probe, Shape
 from tmask_cache.probes.linear import LinearProbe
 from tmask_cache.probes.self_attention import SelfAttentionProbe
 from tmask_cache.probes.step import StepProbe
+from tmask_cache.probes.tempo import TempoProbe
 
 BUILT_IN: dict[str, type[Probe]] = {
     "linear": LinearProbe,
     "attn": AttentiveProbe,
     "self-attn": SelfAttentionProbe,
     "step": StepProbe,
+    "tempo": TempoProbe,
 }
 
 

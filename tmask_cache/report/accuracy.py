@@ -64,7 +64,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
     else:
         yield (
             "Each figure comes from one seed on one split, so there is no spread. Add runs with "
-            "`tmask-cache paper --seeds 3`, or with the same option of `tmask-cache sweep`."
+            "`tmask-cache paper --seeds 3` or the same option of sweep."
         )
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from tmask_cache.errors import UserError
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+# A signed number is no formula.
+_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@\t\r\n]")
 
 
 def user_path(path: PathLike) -> Path:
@@ -35,7 +38,11 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        if partial.stat().st_mode != mode:  # safetensors makes files that only their owner can read.
+            partial.chmod(mode)
         sync(partial)
         partial.replace(path)
         sync(path.parent)
@@ -52,6 +59,11 @@ def clear_partials(folder: Path, name: str = "*") -> None:
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def no_formula(cell: object) -> object:
+    """For a CSV: text that a spreadsheet would run gets a leading apostrophe."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def check_version(path: Path, found: object, expected: int) -> None:

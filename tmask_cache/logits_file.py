@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 import pyarrow.parquet as pq
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.sheet import MAX_BYTES
+from tmask_cache.manifest.sheet import header_key, read_sheet
 from tmask_cache.transdarc.embedding_file import EmbeddingFile
 
 PREFIX = "logit_"
@@ -29,7 +28,7 @@ def read_logits(path: Path, classes: list[str]) -> EmbeddingFile:
         if repeated := {name for name in table.column_names if table.column_names.count(name) > 1}:
             raise UserError(f"{path} has several columns named {some(sorted(repeated))}. Keep one of each.")
         if "part" in table.column_names:
-            table = table.filter(pc.equal(table["part"], "test"))
+            table = table.filter(pc.equal(pc.utf8_lower(table["part"].cast(pa.string())), "test"))
         if not len(table):
             raise UserError(f"{path} has no test rows. Write one row for each test clip.")
         logits = _logits(path, table, classes)
@@ -53,11 +52,19 @@ def read_logits(path: Path, classes: list[str]) -> EmbeddingFile:
 def _read(path: Path) -> pa.Table:
     if path.suffix.lower() == ".parquet":
         return pq.ParquetFile(path).read()
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise UserError(f"{path} has {size:,} bytes, and the limit for a CSV is {MAX_BYTES:,}. Write it as Parquet.")
-    # A video or a label named 007 must not become the number 7.
-    texts = dict.fromkeys(("video", "part", *_CHECKED), pa.string())
-    return pyarrow.csv.read_csv(path, convert_options=pyarrow.csv.ConvertOptions(column_types=texts))
+    texts = ("video", "part", *_CHECKED)
+    sheet = read_sheet(path, dict.fromkeys((*texts, *_FRAMES), ()), ["video"], PREFIX)
+    named = [name for name in sheet.columns if name not in (*texts, *_FRAMES)]
+    columns = {name: sheet.text(name, required=name == "video") for name in texts if name in sheet.columns}
+    columns |= {name: sheet.integers(name) for name in _FRAMES if name in sheet.columns}
+    return pa.table(columns | dict(zip(named, sheet.decimals(*named, required=True) if named else (), strict=True)))
+
+
+def _class_of(header: str, classes: list[str]) -> str:
+    """Letter case and punctuation matter only where they tell two classes apart."""
+    typed = header[len(PREFIX) :]
+    alike = [] if typed in classes else [name for name in classes if header_key(name) == header_key(typed)]
+    return alike[0] if len(alike) == 1 else typed
 
 
 def _logits(path: Path, table: pa.Table, classes: list[str]) -> np.ndarray:
@@ -73,8 +80,11 @@ def _logits(path: Path, table: pa.Table, classes: list[str]) -> np.ndarray:
         values = pc.list_flatten(table["logits"]).cast(pa.float32(), safe=False).to_numpy().reshape(len(table), -1)
         columns = dict(zip(names, values.T, strict=True))
     else:
-        named = (name for name in table.column_names if name.startswith(PREFIX))
-        columns = {name.removeprefix(PREFIX): table[name].cast(pa.float32(), safe=False).to_numpy() for name in named}
+        columns = {}
+        for header in (name for name in table.column_names if name.lower().startswith(PREFIX)):
+            if (name := _class_of(header, classes)) in columns:
+                raise UserError(f"{path} has several columns of logits for {name}. Keep one.")
+            columns[name] = table[header].cast(pa.float32(), safe=False).to_numpy()
     if lacking := [name for name in classes if name not in columns]:
         raise UserError(
             f"{path} has no logits for {some(lacking)}. Give each class a column, such as {PREFIX + lacking[0]!r}, "

@@ -48,7 +48,7 @@ def table(root, view="inner_mirror", level="midlevel", part=""):
 def decode(path):
     with av.open(path) as container:
         stream = container.streams.video[0]
-        assert (stream.codec.name, stream.average_rate) == ("h264", 30)
+        assert (stream.codec_context.name, stream.average_rate) == ("h264", 30)
         return np.stack([frame.to_ndarray(format="gray") for frame in container.decode(stream)])
 
 

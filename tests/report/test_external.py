@@ -50,6 +50,15 @@ def test_a_csv_in_any_order_is_scored_as_scikit_learn_does_and_joins_the_tables(
     assert [(row["Method"], row["Cross-view: Balanced"]) for row in table] == [("STEP", 100), ("their model", expected)]
 
 
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_a_file_from_a_spreadsheet_scores_like_a_clean_one(made, tmp_path, delimiter):
+    rows, path = rows_of(made), tmp_path / "saved.csv"
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        cells = [[str(v).replace(".", ",") if isinstance(v, float) else v for v in row.values()] for row in rows]
+        csv.writer(file, delimiter=delimiter).writerows([["Results"], [], [f" {h.upper()}" for h in rows[0]], *cells])
+    assert tc.score_predictions(path, made.workspace).test == score(made, rows).test
+
+
 def test_a_second_file_under_one_name_supersedes_the_first(made):
     first = score(made, rows_of(made))
     score(made, [row | {f"logit_{row['label']}": 99} for row in rows_of(made)])
@@ -76,16 +85,17 @@ def test_an_absent_view_is_named_and_refused_only_when_asked_for(made):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda rows: [rows[0] | {"logit_d": "nan"}, *rows[1:]], "not finite"),
+        (lambda rows: [rows[0] | {"logit_d": "nan"}, *rows[1:]], "row 2, column 'logit_d': found 'nan'"),
         (lambda rows: [rows[0] | {"logit_d": ""}, *rows[1:]], "empty"),
-        (lambda rows: [rows[0] | {"logit_d": "high"}, *rows[1:]], "cannot be read"),
-        (lambda rows: [rows[0] | {"start_frame": 0.5}, *rows[1:]], "cannot be read"),
+        (lambda rows: [rows[0] | {"logit_d": "high"}, *rows[1:]], "expected a number"),
+        (lambda rows: [rows[0] | {"start_frame": 0.5}, *rows[1:]], "expected a whole number"),
         (lambda rows: [rows[0] | {"label": "other"}, *rows[1:]], "has the label 'other'"),
         (lambda rows: [*rows, rows[0]], "2 rows"),
         (lambda rows: [row | {"logit_e": 0} for row in rows], "logits for e"),
         (lambda rows: [{k: v for k, v in row.items() if k != "logit_d"} for row in rows], "no logits for d"),
         (lambda rows: [{k: v for k, v in row.items() if "frame" not in k} for row in rows], "no start_frame"),
-        (lambda rows: [{k: v for k, v in row.items() if k != "video"} for row in rows], "no column 'video'"),
+        (lambda rows: [{k: v for k, v in row.items() if k != "video"} for row in rows], "names the columns video"),
+        (lambda rows: [row | {"logit_D": 0} for row in rows], "several columns of logits for d"),
         (lambda rows: [row | {"video": "/" + row["video"]} for row in rows], "No row"),
     ],
 )

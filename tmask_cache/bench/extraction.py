@@ -49,7 +49,7 @@ def decoding_rows(video: Path, rig: Rig) -> Iterator[Row]:
 
     def bare(_: int) -> None:
         with av.open(str(video)) as container:
-            container.streams.video[0].thread_count = 1
+            container.streams.video[0].codec_context.thread_count = 1
             for _frame in itertools.islice(container.decode(video=0), _DECODED_PER_CORE):
                 pass
 
@@ -97,7 +97,7 @@ def extraction_rows(video: Path, rig: Rig) -> Iterator[Row]:
     @torch.no_grad()
     def plain(clips: int, windows: Sequence[slice], autocast: bool) -> None:
         with av.open(str(video)) as container, torch.autocast(rig.device.type, torch.bfloat16, enabled=autocast):
-            container.streams.video[0].thread_type = "AUTO"
+            container.streams.video[0].codec_context.thread_type = "AUTO"
             pictures = container.decode(video=0)
             for _ in range(clips):
                 images = [picture.to_image() for picture in itertools.islice(pictures, 0, CLIP_FRAMES, STRIDE)]

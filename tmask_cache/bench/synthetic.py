@@ -70,7 +70,7 @@ def cabin_like_video(path: Path, frames: int, width: int, height: int) -> None:
     scene = random.integers(40, 200, (height // 8, width // 8), np.uint8).repeat(8, 0).repeat(8, 1)
     with av.open(str(segment), "w") as container:
         stream = container.add_stream("libx264", FPS, width=width, height=height, bit_rate=8_000_000)
-        stream.options = {"preset": "veryfast"}
+        stream.codec_context.options = {"preset": "veryfast"}
         for step in range(_SEGMENT_FRAMES):
             picture = scene + random.integers(0, 6, scene.shape, np.uint8)
             picture[height // 3 : 2 * height // 3] = np.roll(picture[height // 3 : 2 * height // 3], 5 * step, axis=1)

@@ -96,7 +96,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     option = typer.Option(
         f"--{name.replace('_', '-')}",
         help=f"{field.description}{default}",
-        metavar="|".join(choices) or None,
+        metavar="|".join(choices) or ("NAME" if origin is tuple else None),
         autocompletion=(lambda: list(choices)) if choices else None,
     )
     return _keyword(name, Annotated[kind | None, option], None)  # type: ignore[operator]

@@ -82,8 +82,7 @@ def write_video(path: Path, frames: np.ndarray, noise_levels: float, rng: np.ran
     with av.open(str(path), "w") as container:
         # One thread, because x264's output depends on how many it has.
         options = {"preset": "ultrafast", "crf": "21", "g": str(FPS), "threads": "1"}
-        stream = container.add_stream("libx264", rate=FPS, options=options)
-        stream.width, stream.height, stream.pix_fmt = WIDTH, HEIGHT, "yuv420p"
+        stream = container.add_stream("libx264", rate=FPS, options=options, width=WIDTH, height=HEIGHT)
         for index, (frame, offset) in enumerate(zip(frames, offsets, strict=True)):
             noisy = frame + noise[offset : offset + frame.size].reshape(frame.shape)
             # Video luma runs from 16 to 235.

@@ -27,14 +27,14 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 def on_grid(microseconds: np.ndarray, fps: float, lengths: np.ndarray) -> np.ndarray:
     """Whether each frame is the nearest one to a multiple of 1 / fps. The times of several videos are joined."""
     firsts = np.cumsum(lengths) - lengths
-    reach = microseconds + _durations(microseconds, lengths) / 2 + _SLACK_MICROSECONDS
+    reach = microseconds + frame_durations(microseconds, lengths) / 2 + _SLACK_MICROSECONDS
     ticks = np.ceil(reach * (fps / 1e6))
     chosen = np.diff(ticks, prepend=0) > 0
     chosen[firsts] = True
     return chosen
 
 
-def _durations(microseconds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def frame_durations(microseconds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """How long each frame is shown. A video's last frame lasts as long as the one before it."""
     lasts = np.cumsum(lengths) - 1
     durations = np.diff(microseconds, append=0)
@@ -134,7 +134,7 @@ def _frame_numbers(
     seconds = clips[f"{edge}_seconds"].fill_null(-1).to_numpy()
     if (timed := (given < 0) & (seconds >= 0)).any():
         lasts = np.cumsum(lengths) - 1
-        gaps = _durations(microseconds, lengths)[lasts]
+        gaps = frame_durations(microseconds, lengths)[lasts]
         # One ascending time axis for all videos, so that one search serves them all.
         offsets = np.cumsum(microseconds[lasts] + gaps) - (microseconds[lasts] + gaps)
         own = video[timed]

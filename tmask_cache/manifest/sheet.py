@@ -135,8 +135,8 @@ def header_key(header: str) -> str:
     return re.sub(r"[\W_]+", "", header.casefold())
 
 
-def read_sheet(path: Path, known: Mapping[str, Sequence[str]], required: Sequence[str]) -> Sheet:
-    """Read the `known` columns, each under its own name or else one of its other names."""
+def read_sheet(path: Path, known: Mapping[str, Sequence[str]], required: Sequence[str], prefix: str = "") -> Sheet:
+    """Read the `known` columns, each under its own name or else one of its other names, and any with the `prefix`."""
     with open_text(path) as file:
         check_rows(path, sum(block.count("\n") for block in iter(lambda: file.read(2**20), "")) - HEADER_ROWS)
         file.seek(0)
@@ -151,6 +151,9 @@ def read_sheet(path: Path, known: Mapping[str, Sequence[str]], required: Sequenc
     for name, place in places.items():
         if [header_key(header) for header in headers].count(header_key(headers[place])) > 1:
             raise UserError(f"{path}, row {above + 1}: two columns are headed {name!r}. Remove or rename one.")
+    for place, header in enumerate(headers):
+        if prefix and header.lower().startswith(prefix) and places.setdefault(header, place) != place:
+            raise UserError(f"{path}, row {above + 1}: two columns are headed {header!r}. Remove or rename one.")
     ignored = [header for place, header in enumerate(headers) if header and place not in places.values()]
     _refuse_misspelt(f"{path}, row {above + 1}", ignored, [name for name in known if name not in places])
 

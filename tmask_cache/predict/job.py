@@ -20,7 +20,7 @@ from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.stream import Labeller
 from tmask_cache.predict.windows import edge_seconds, plan_windows
 from tmask_cache.progress import log, progress
-from tmask_cache.runs.calibration import read_calibration
+from tmask_cache.runs.calibration import probe_seed
 from tmask_cache.runs.record import CURVE, RECORD, Run, load_run
 from tmask_cache.settings import Sampling
 from tmask_cache.train.scoring import load_head
@@ -72,8 +72,7 @@ def predict_video(
     log.info(f"Labelling {seconds[-1]:,.1f} s {how}, from {frames:,} of its {len(seconds) - 1:,} frames, on {where}.")
 
     encoder = _load_encoder(found, where, settings.backbone)
-    seed = read_calibration(found).base_seed if found.kind == "calibrated" else found.settings["seed"]
-    labeller = Labeller(encoder, head, DTYPES[_native(found.settings["precision"], where)], seed)
+    labeller = Labeller(encoder, head, DTYPES[_native(found.settings["precision"], where)], probe_seed(found))
     with progress("Labelling", frames, "frames") as advance:
         probed = labeller.probe(path, source, slides, film is not None, advance)
     if not np.isfinite(probed.logits).all():

@@ -2,19 +2,16 @@
 
 import csv
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from tmask_cache.files import replacing, write_json
+from tmask_cache.files import no_formula, replacing, write_json
 from tmask_cache.predict.segments import Segment
 
 FORMAT_VERSION = 1
-# What a spreadsheet would run. A plain signed number is harmless, and is a common class name.
-_FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)\s*[=+\-@\t\r]")
 _MOST_INCHES = 60
 _LONGEST_NAME = 48
 
@@ -28,8 +25,7 @@ def write_segments(path: Path, segments: Sequence[Segment], about: dict[str, str
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         for row in rows:
-            label = "'" * bool(_FORMULA.match(row["label"])) + row["label"]
-            writer.writerow({**row, "label": label, "confidence": round(row["confidence"], 4)})
+            writer.writerow({**row, "label": no_formula(row["label"]), "confidence": round(row["confidence"], 4)})
 
 
 def class_colours(segments: Sequence[Segment]) -> dict[str, tuple[float, float, float]]:

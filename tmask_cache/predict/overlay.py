@@ -86,9 +86,10 @@ def write_overlay(
         canvas = _Canvas(next(reader.read([0])), identity)
         rate = Fraction(length / segments[-1].end).limit_denominator(1001) or 1
         stream = container.add_stream("libx264", rate, options={"crf": "20", "preset": "veryfast"})
-        stream.width, stream.height, stream.pix_fmt = canvas.width, canvas.height, "yuv420p"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = canvas.width, canvas.height, "yuv420p"
         # Players assume another matrix for large frames unless they are told which one the conversion used.
-        stream.codec_context.time_base, stream.codec_context.colorspace = _MICROSECOND, Colorspace.ITU601
+        codec.time_base, codec.colorspace = _MICROSECOND, Colorspace.ITU601
         for segment in segments:
             caption = canvas.caption(segment, colours[segment.label])
             for number, picture in _pictures(reader, range(segment.start_frame, segment.end_frame)):

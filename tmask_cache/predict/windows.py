@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import SCHEMA
-from tmask_cache.manifest.sampling import _durations, on_grid, sample_clips
+from tmask_cache.manifest.sampling import frame_durations, on_grid, sample_clips
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.settings import Sampling
 
@@ -35,7 +35,7 @@ class Slides:
 def edge_seconds(microseconds: np.ndarray) -> np.ndarray:
     """[frames + 1]: when each frame is first shown, and then when the video ends."""
     last = microseconds[-2:]
-    return np.append(microseconds, last[-1] + _durations(last, np.array([len(last)]))[-1]) / 1e6
+    return np.append(microseconds, last[-1] + frame_durations(last, np.array([len(last)]))[-1]) / 1e6
 
 
 def plan_windows(

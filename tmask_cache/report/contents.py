@@ -21,6 +21,7 @@ from tmask_cache.report.plots import house_style
 from tmask_cache.report.provenance import provenance_section, unused_table
 from tmask_cache.report.published import published_section
 from tmask_cache.report.records import sort_out
+from tmask_cache.report.shortcuts import shortcuts_section
 from tmask_cache.report.tasks import tasks_section
 from tmask_cache.report.transdarc import transdarc_section
 from tmask_cache.report.views import views_section
@@ -30,6 +31,7 @@ from tmask_cache.workspace import Workspace
 SECTIONS: dict[str, Callable[[Experiment], Iterable[Block]]] = {
     "Accuracy": accuracy_section,
     "Does T-Mask help?": differences_section,
+    "Quicker training": shortcuts_section,
     "TransDARC": transdarc_section,
     "Beside the paper": published_section,
     "Views": views_section,

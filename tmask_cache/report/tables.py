@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tmask_cache.files import no_formula
 from tmask_cache.report.document import Cell, Number, Table
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _LATEX_LINES = 36
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -68,13 +68,8 @@ def as_csv(table: Table) -> str:
         if any(spread is not None for spread in spreads):
             columns.append([f"{name} (SD)", *spreads])
     text = io.StringIO()
-    csv.writer(text).writerows([_no_formula(cell) for cell in row] for row in zip(*columns, strict=True))
+    csv.writer(text).writerows([no_formula(cell) for cell in row] for row in zip(*columns, strict=True))
     return text.getvalue()
-
-
-def _no_formula(cell: object) -> object:
-    """A spreadsheet would run such text."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
 
 
 def latex_text(text: str) -> str:

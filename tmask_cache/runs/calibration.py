@@ -40,6 +40,11 @@ def read_calibration(run: Run) -> Calibration:
     return Calibration.read(path)
 
 
+def probe_seed(run: Run) -> int:
+    """A random mask belongs to the probe, whichever seed its head was calibrated with."""
+    return read_calibration(run).base_seed if run.kind == "calibrated" else run.settings["seed"]
+
+
 class EmbeddingSample(NamedTuple):
     """Labels are places in the run's `classes`."""
 

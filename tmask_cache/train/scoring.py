@@ -16,7 +16,7 @@ from tmask_cache.hardware import DTYPES
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.progress import progress
-from tmask_cache.runs.calibration import read_calibration
+from tmask_cache.runs.calibration import probe_seed
 from tmask_cache.runs.metrics import label_numbers, score
 from tmask_cache.runs.predictions import Results, summarise
 from tmask_cache.runs.record import WEIGHTS, Run, now
@@ -80,12 +80,10 @@ def apply_heads(
 ) -> list[Outputs]:
     """Outputs for at least one clip, of runs that share their batches."""
     settings = runs[0].settings
-    # A random mask belongs to the probe, whichever seed its head was calibrated with.
-    seed = read_calibration(runs[0]).base_seed if runs[0].kind == "calibrated" else settings["seed"]
     batches = Batches(data.cache, clips, needs_of(heads), DTYPES[settings["precision"]], room.device)
     at_once = clips_at_once(run_shape(runs[0]), settings["batch_size"], room)
     with progress("Scoring", len(clips), "clips") as advance:
-        outputs = infer(heads, batches, seed, at_once, variant=variant, advance=advance)
+        outputs = infer(heads, batches, probe_seed(runs[0]), at_once, variant=variant, advance=advance)
     return [_per_clip(head, own) for head, own in zip(heads, outputs, strict=True)]
 
 

@@ -48,7 +48,7 @@ def match_rows(file: EmbeddingFile, manifest_clips: pa.Table) -> np.ndarray:
                 raise UserError(
                     f"Row {rows[span][0]:,} of {file.path}, {describe(clips[number])}, "
                     f"{_disagreement(file, rows[span][0], clips[number])}. "
-                    "Give the --task and --split that the embeddings were made for, or correct the file."
+                    "Give the --task and --split that the model was trained with, or correct the file."
                 )
             matched[number] = agreeing[0]
     return matched

@@ -1,0 +1,25 @@
+import resource
+
+import tmask_cache as tc
+from tests.extract.videos import make_video
+from tests.processes import Job
+
+
+def peak_of_extracting(workspace, backbone):
+    done = tc.extract_tokens(tc.ExtractSettings(backbone=backbone, image_size=224, fps=30), workspace)
+    return done.frames_encoded, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def test_a_video_ten_times_as_long_takes_no_more_memory(tmp_path, backbone):
+    """Holding the long video's pixels would take 300 MB."""
+    peaks = []
+    for frames in (200, 2000):
+        make_video(tmp_path / f"{frames}.mp4", frames)
+        table, workspace = tmp_path / f"{frames}.csv", tmp_path / str(frames)
+        rows = (f"{frames}.mp4,{start % 100},train,{start},{start + 50}\n" for start in range(0, frames, 50))
+        table.write_text("video,label,part,start_frame,end_frame\n" + "".join(rows))
+        tc.import_csv(table, workspace)
+        encoded, peak = Job(peak_of_extracting, workspace=workspace, backbone=backbone).result()
+        assert encoded == frames
+        peaks.append(peak)
+    assert peaks[1] < 1.1 * peaks[0]

@@ -1,5 +1,7 @@
 """Devices, number types and copies between them."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -51,15 +53,25 @@ def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
 
 
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all copies: PyTorch reuses freed device memory only on the stream that took it."""
+    return torch.cuda.Stream(device)
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy to the device from a background thread, on a stream that does not wait for the computing one."""
+    """Copy to the device. On CUDA, from any thread and without waiting for the computing stream.
+
+    MPS aborts the process when two threads use it, so only the computing thread may copy to it.
+    """
     if device.type != "cuda":
         return tensor.to(device)
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
+    stream = _upload_stream(device)
+    # A new thread's current device is the first GPU. Leaving the stream's context alone would open that one too.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
         copy = tensor.to(device, non_blocking=True)
-    copy.record_stream(torch.cuda.default_stream(device))
-    stream.synchronize()
+        copy.record_stream(torch.cuda.default_stream(device))
+        stream.synchronize()
     return copy
 
 

@@ -18,7 +18,12 @@ from tmask_cache.train.scoring import load_head
 from tmask_cache.train.store import Room
 from tmask_cache.workspace import Workspace
 
-TEXTBOOK = {"attn": textbook.textbook_attn, "self-attn": textbook.textbook_self_attn, "step": textbook.textbook_step}
+TEXTBOOK = {
+    "attn": textbook.textbook_attn,
+    "self-attn": textbook.textbook_self_attn,
+    "step": textbook.textbook_step,
+    "tempo": textbook.textbook_tempo,
+}
 
 
 def outcome(run):
@@ -183,7 +188,7 @@ def test_the_schedule_warms_up_then_decays_and_never_stalls():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("place", ["device", "ram", "disk"])
-@pytest.mark.parametrize("probe", ["linear", "attn", "self-attn", "step"])
+@pytest.mark.parametrize("probe", ["linear", *TEXTBOOK])
 def test_a_gpu_trains_what_a_cpu_does(world, probe, place, monkeypatch):
     expected = outcome(world.train(probe=probe, mask="random"))["logits"]
     if place != "device":

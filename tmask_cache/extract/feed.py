@@ -28,6 +28,7 @@ Sources = Mapping[int, tuple[Path, Video]]
 class Decoded:
     keys: np.ndarray
     pixels: Tensor
+    """On the host, unless the device is CUDA: no other takes copies from several threads."""
     failures: dict[int, str]
     """The cause, by video id. The frames of these videos are not among `keys`."""
 
@@ -55,7 +56,7 @@ class Feed:
         if failures:
             good = ~np.isin(keys[:, 0], list(failures))
             keys, pixels = keys[good], pixels[torch.from_numpy(good)]
-        return Decoded(keys, upload(pixels, self._device), failures)
+        return Decoded(keys, upload(pixels, self._device) if self._device.type == "cuda" else pixels, failures)
 
     def close(self) -> None:
         for thread in list(self._readers):

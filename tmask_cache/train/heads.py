@@ -13,8 +13,11 @@ from tmask_cache.tmask.masks import random_mask, temporal_mask
 from tmask_cache.tmask.noise import seeded_noise
 from tmask_cache.train.batches import Batch, Needs
 
-TOKENS_PER_PASS = {"cpu": 8192, "mps": 16384, "cuda": 131072}
-"""For probes that attend between tokens. It bounds their activations; on a CPU small passes are also the fastest."""
+TOKENS_PER_PASS = {"cpu": 8192, "mps": 4096, "cuda": 131072}
+"""For probes that attend between tokens. It bounds their activations; on a CPU small passes are also the fastest.
+
+MPS holds the whole attention matrix for the backward pass: 0.8 GB for each clip of 4,096 tokens.
+"""
 
 
 @dataclass(frozen=True)

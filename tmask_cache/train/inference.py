@@ -32,18 +32,29 @@ class Outputs:
         return pa.table({name: clips.table[name] for name in CLIP_COLUMNS} | added)
 
 
+def _embed(heads: Sequence[Head], batch: Batch, masks: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+    """In smaller passes where the device runs out of memory, so that what could be trained can be scored."""
+    tokens_per_pass = TOKENS_PER_PASS[next(heads[0].probe.parameters()).device.type]
+    while True:
+        pieces: list[list[torch.Tensor]] = [[] for _ in heads]
+        try:
+            for results in passes(heads, batch, masks, tokens_per_pass):
+                for number, _, embeddings in results:
+                    pieces[number].append(embeddings)
+            return [torch.cat(own) for own in pieces]
+        except torch.OutOfMemoryError:
+            if tokens_per_pass < 2:
+                raise
+            tokens_per_pass //= 2
+
+
 @torch.no_grad()
 def infer_batch(heads: Sequence[Head], batch: Batch) -> list[Outputs]:
     for head in heads:
         head.probe.eval()
     masks = masks_of(heads, batch)
-    pieces: list[list[torch.Tensor]] = [[] for _ in heads]
-    for results in passes(heads, batch, masks, TOKENS_PER_PASS[next(heads[0].probe.parameters()).device.type]):
-        for number, _, embeddings in results:
-            pieces[number].append(embeddings)
     outputs = []
-    for head, own, keep in zip(heads, pieces, masks, strict=True):
-        embeddings = torch.cat(own)
+    for head, embeddings, keep in zip(heads, _embed(heads, batch, masks), masks, strict=True):
         masked = torch.zeros(len(embeddings), 1) if keep is None else (~keep).float().mean(1)
         outputs.append(
             Outputs(*(value.cpu().numpy() for value in (head.probe.classifier(embeddings), embeddings, masked)))

@@ -111,13 +111,19 @@ class Trainer:
     ) -> None:
         heads = [learner.head for learner in learners]
         labels, masks = to_device(self._labels[windows.clips], self._device), masks_of(heads, batch)
-        while True:
+
+        # A function, so that a failed attempt's graph is freed with its variables before the next one begins.
+        def attempt() -> list[tuple[int, torch.Tensor]]:
             found = []
+            for results in passes(heads, batch, masks, self._tokens_per_pass):
+                own = [learners[number].loss(embeddings, labels[clips]) for number, clips, embeddings in results]
+                (sum(own[1:], own[0]) / update_clips).backward()
+                found += [(number, loss.detach()) for (number, _, _), loss in zip(results, own, strict=True)]
+            return found
+
+        while True:
             try:
-                for results in passes(heads, batch, masks, self._tokens_per_pass):
-                    own = [learners[number].loss(embeddings, labels[clips]) for number, clips, embeddings in results]
-                    (sum(own[1:], own[0]) / update_clips).backward()
-                    found += [(number, loss.detach()) for (number, _, _), loss in zip(results, own, strict=True)]
+                found = attempt()
                 break
             except torch.OutOfMemoryError:
                 if not may_retry or self._tokens_per_pass < 2:

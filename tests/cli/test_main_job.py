@@ -1,6 +1,8 @@
 """The three commands, as a user types them."""
 
 import json
+import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,8 +10,10 @@ from pathlib import Path
 
 import pytest
 from PIL import Image
+from typer.testing import CliRunner
 
 from tests.worlds import SIZE
+from tmask_cache.cli.main import app
 
 
 def test_from_videos_to_accuracy_per_view(fresh_world):
@@ -48,6 +52,20 @@ def test_without_json_a_command_ends_with_the_next_step_or_its_verdict(world, wo
     assert result.stdout.splitlines()[-1].startswith("Next: tmask-cache ") or "Faults found: 0." in result.stdout
 
 
+@pytest.mark.parametrize(("other", "frames"), [(["--storage", "float16", "--frames", "4"], 4), (["--frames", "2"], 2)])
+def test_the_next_step_works_as_printed_beside_another_cache_or_sampling(world, tmp_path, other, frames):
+    world = world.copy(tmp_path / "with a space")
+    result = world.cli("extract", *other)
+    for step in ("fit-threshold", "train-probe"):
+        words = shlex.split(result.stdout.splitlines()[-1].removeprefix("Next: tmask-cache "))
+        assert step in words
+        result = CliRunner().invoke(app, words + ["--epochs", "1"] * (step == "train-probe"))
+        assert result.exit_code == 0, result.stderr
+    (run,) = world.json("info")["runs"]
+    assert run["settings"]["frames"] == frames
+    assert run["settings"]["cache"] == Path(world.json("extract", "--dry-run", *other)["cache"]).name
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -73,6 +91,41 @@ def test_a_mistake_is_named_without_a_traceback(world, words, cause):
     assert result.exit_code == 1
     assert cause in result.stderr
     assert cause in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "on_hub"),
+    [("dinov2-small", "facebook/dinov2-small"), ("clip-vit-b16", "timm/vit_base_patch16_clip_224.openai")],
+)
+def test_offline_without_the_weights_the_error_says_how_to_bring_them(fresh_world, tmp_path, name, on_hub):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty"), "HF_HOME": str(tmp_path / "empty")}
+    command = [sys.executable, "-m", "tmask_cache", "extract", "--backbone", name, "--workspace", fresh_world.workspace]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | offline)
+    assert done.returncode == 1
+    assert f"hf download {on_hub} --local-dir FOLDER" in done.stderr
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda weights: os.truncate(weights, 5000)])
+def test_a_half_copied_backbone_folder_is_named(fresh_world, tmp_path, damage):
+    folder = shutil.copytree(fresh_world.backbone, tmp_path / "copied")
+    damage(folder / "model.safetensors")
+    result = fresh_world.cli("extract", "--backbone", folder, "--image-size", SIZE)
+    assert result.exit_code == 1
+    assert str(folder) in result.stderr and "whole copy" in result.stderr
+
+
+@pytest.mark.parametrize("group", [[], ["import"], ["export"]])
+def test_help_cuts_no_description_short(group):
+    commands = CliRunner().invoke(app, [*group, "--help"]).stdout.split("Commands:")[1]
+    assert "..." not in commands
+
+
+@pytest.mark.parametrize("text", ["", "# probe = 'attn'\n"])
+def test_an_empty_pipeline_does_not_train_the_defaults(world, tmp_path, text):
+    (tmp_path / "empty.toml").write_text(text)
+    result = world.cli("sweep", tmp_path / "empty.toml", "--dry-run")
+    assert result.exit_code == 1
+    assert "empty.toml has no settings" in result.stderr
 
 
 def loaded_by(*words):

@@ -29,7 +29,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instea
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and stop.")]
 
 shared: dict[str, Any] = {}
-"""--workspace and --json where they stand before the command."""
+"""--workspace and --json, which may also stand before the command."""
 
 
 class Outcome(NamedTuple):
@@ -56,7 +56,7 @@ def command(app: typer.Typer, name: str) -> Callable[[Callable[..., Outcome]], C
         @functools.wraps(function)
         def run(**typed: Any) -> None:
             as_json = typed.pop("json") or shared.get("json", False)
-            workspace = typed.pop("workspace") or shared.get("workspace")
+            workspace = shared["workspace"] = typed.pop("workspace") or shared.get("workspace")
             _log_to_standard_error()
             try:
                 for parameter, kind in groups.items():
@@ -72,7 +72,7 @@ def command(app: typer.Typer, name: str) -> Callable[[Callable[..., Outcome]], C
         parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in parameters}
-        app.command(name)(run)
+        app.command(name, short_help=function.__doc__)(run)
         return function
 
     return register

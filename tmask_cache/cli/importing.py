@@ -23,7 +23,7 @@ def _outcome(imported: "Imported") -> Outcome:
     def text() -> None:
         print(f"{imported.clips:,} clips in {imported.classes:,} classes.")
         show.clip_counts(imported.parts)
-        show.next_step("tmask-cache extract")
+        show.next_step("extract")
 
     return Outcome(imported, text)
 

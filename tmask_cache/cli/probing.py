@@ -10,7 +10,7 @@ from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.cluster import Cluster
 from tmask_cache.errors import UserError
-from tmask_cache.settings import Compute, ProbeSettings, ThresholdSettings
+from tmask_cache.settings import Compute, DataSettings, ProbeSettings, ThresholdSettings
 from tmask_cache.transdarc.settings import PREFIX, CalibrationSettings
 
 if TYPE_CHECKING:
@@ -32,9 +32,7 @@ def fit_threshold(settings: ThresholdSettings, workspace: str | None) -> Outcome
         print(f"tau {fitted.tau:.4f} = mode {fitted.mode:.4f} + delta {fitted.delta:g}")
         print(f"This masks {fitted.masked_fraction:.1%} of the tokens in {fitted.clips} clips.")
         print(f"Histogram: {fitted.histogram}")
-        show.next_step(
-            "tmask-cache train-probe --probe step" + "".join(f" --train-view {view}" for view in settings.train_view)
-        )
+        show.next_step("train-probe --probe step", **settings.given(DataSettings))
 
     return Outcome(fitted, text)
 
@@ -48,7 +46,7 @@ def run_outcome(run: "Run") -> Outcome:
                 print(f"Of the {part} clips: {summary}.")
         show.results(run.test) if run.test else print("There are no extracted test clips to score.")
         print(f"Run: {run.folder}")
-        show.next_step("tmask-cache report")
+        show.next_step("report")
 
     shown = {"tau", "best_epoch", "parameters", "train_clips_per_second", "left_out", "validation", "test", "settings"}
     return Outcome({"run": run.folder, **run.model_dump(mode="json", include=shown)}, text)
@@ -170,6 +168,6 @@ def sweep(
     def text() -> None:
         show_sweep(swept)
         if not dry_run:
-            show.next_step("tmask-cache report")
+            show.next_step("report")
 
     return Outcome(swept, text)

@@ -1,7 +1,10 @@
 """Results as text on standard output."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
+
+from tmask_cache.cli.command import shared
 
 if TYPE_CHECKING:
     from tmask_cache.runs.metrics import Scores
@@ -24,8 +27,20 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], names: int =
     console.print(drawn)
 
 
-def next_step(command: str) -> None:
-    print(f"Next: {command}")
+def next_step(command: str, **settings: object) -> None:
+    """A line to paste. It names the workspace if this command did, and `settings` as options."""
+    words = ["tmask-cache", *_options({"workspace": shared.get("workspace")}), command, *_options(settings)]
+    print("Next:", *words)
+
+
+def _options(settings: Mapping[str, object]) -> Iterator[str]:
+    for name, values in settings.items():
+        option = f"--{name.replace('_', '-')}"
+        for value in values if isinstance(values, tuple) else (values,):
+            if value is True:
+                yield option
+            elif value is not None and value is not False:
+                yield f"{option} {shlex.quote(str(value))}"
 
 
 def clip_counts(counts: Mapping[str, Mapping[str, int]], ready: Mapping[str, Mapping[str, int]] | None = None) -> None:

@@ -8,7 +8,8 @@ import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.cluster import Cluster
-from tmask_cache.settings import CacheChoice, ExtractSettings, Task
+from tmask_cache.settings import CacheChoice, ExtractSettings, Sampling, Task
+from tmask_cache.workspace import Workspace
 
 app = typer.Typer()
 
@@ -19,12 +20,15 @@ def extract(settings: ExtractSettings, compute: Cluster, workspace: str | None, 
     done = tmask_cache.extract_tokens(settings, workspace, compute, dry_run=dry_run)
 
     def text() -> None:
+        from tmask_cache.cache.choice import cache_paths
+
         if dry_run:
             print(f"{done.frames_needed:,} frames to encode, {done.bytes_needed / 1e9:,.2f} GB, into {done.cache}")
             return
         print(f"Encoded {done.frames_encoded:,} frames and reused {done.frames_reused:,} in {done.seconds:,.1f} s.")
         print(f"Cache: {done.cache}")
-        show.next_step("tmask-cache fit-threshold")
+        cache = done.cache.name if len(cache_paths(Workspace(workspace))) > 1 else None
+        show.next_step("fit-threshold", cache=cache, **settings.given(Sampling), **settings.given(Task))
 
     return Outcome(done, text)
 
@@ -73,7 +77,7 @@ def info(task: Task, workspace: str | None) -> Outcome:
             rows = ([run["name"], run["status"], *own] for run, own in zip(found.runs, scores, strict=True))
             show.table(["run", "status", "trained view, balanced", "cross-view, balanced"], rows, names=2)
         print()
-        show.next_step(found.next)
+        show.next_step(found.next.removeprefix("tmask-cache "))
 
     return Outcome(found, text)
 
@@ -93,6 +97,6 @@ def verify(
         state = "repaired" if found.repaired else "found"
         print(f"{found.frames:,} frames are sound. Faults {state}: {len(found.faults):,}.")
         if found.faults:
-            show.next_step("tmask-cache extract" if repair else "tmask-cache verify --repair, then tmask-cache extract")
+            show.next_step("extract" if repair else "verify --repair", **choice.given())
 
     return Outcome(found, text, failed=bool(found.faults) and not repair)

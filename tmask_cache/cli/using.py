@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from tmask_cache.exporting import Exported
 
 app = typer.Typer()
-export = typer.Typer(help="Write tokens, features, embeddings or predictions for other tools.", no_args_is_help=True)
+export = typer.Typer(help="Write tokens, features or results for other tools.", no_args_is_help=True)
 app.add_typer(export, name="export")
 
 _MOST_SEGMENTS_SHOWN = 40

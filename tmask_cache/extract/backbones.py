@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from tmask_cache.cache.identity import Identity
@@ -77,14 +78,22 @@ def load_backbone(name: str, image_size: int) -> Backbone:
         )
     try:
         backbone = from_transformers(name, model) if library == "hf" else _from_open_clip(name, model, image_size)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise UserError(
-            f"The backbone {name} could not be loaded: {str(error).strip().splitlines()[0]}\n"
-            "Check the name and the connection. To work offline, run once with a connection, or copy the model's "
-            "folder to this machine and give it as --backbone FOLDER."
-        ) from error
+    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"The backbone {name} could not be loaded: {cause}\n{_remedy(library, model)}") from error
     backbone.model.eval().requires_grad_(False)
     return backbone
+
+
+def _remedy(library: str, model: str) -> str:
+    if Path(model.removeprefix("local-dir:")).is_absolute():
+        return "Check that the folder is a whole copy of the model, with its weights and no broken links."
+    on_hub = library == "hf" or model.startswith("hf-hub:")
+    fetch = f"run `hf download {model.removeprefix('hf-hub:')} --local-dir FOLDER`" if on_hub else "save the model"
+    return (
+        "Check the name and the connection, and that HF_HUB_OFFLINE is not set: the weights are downloaded once. "
+        f"To stay offline, {fetch} on another machine, copy its folder here, and give that as --backbone FOLDER."
+    )
 
 
 def from_transformers(name: str, source: str) -> Backbone:

@@ -57,6 +57,8 @@ class Pipeline:
             content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not TOML in UTF-8: {error}.") from None
+        if not content:
+            raise UserError(f'{path} has no settings. Put some under [base] or [grid], as in probe = "attn".')
         if unknown := [key for key in content if key not in _KEYS]:
             raise UserError(
                 f"{path} has {unknown[0]!r} at its top level. Settings go under [base], [grid] or [calibrate]."

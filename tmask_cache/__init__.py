@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tmask_cache.predict.job import predict_video as predict_video
     from tmask_cache.predict.settings import PredictSettings as PredictSettings
     from tmask_cache.probes.base import Shape as Shape
+    from tmask_cache.runs.centring import centred_results as centred_results
     from tmask_cache.runs.record import Run as Run
     from tmask_cache.runs.record import load_run as load_run
     from tmask_cache.settings import CacheChoice as CacheChoice

@@ -118,7 +118,8 @@ def export_embeddings(
     parts = [part.clips for part in (data.train, data.val, data.scored("test", found.settings["test_view"]))]
     rows, done = sum(map(len, parts)), 0
     about = {"content": "embeddings", "run": found.name, "settings": json.dumps(found.settings)}
-    with _hdf5(path, 4 * rows * (data.cache.identity.dim + len(found.classes)), about) as file:
+    (first,) = apply_heads([found], [head], data, parts[0].take(np.arange(1)), room)
+    with _hdf5(path, rows * (first.embeddings.nbytes + first.logits.nbytes), about) as file:
         file.create_dataset("classes", data=found.classes, dtype=h5py.string_dtype())
         for part in parts:
             for start in range(0, len(part), _CLIPS_AT_ONCE):

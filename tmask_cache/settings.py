@@ -1,6 +1,6 @@
 """Every setting and its default, once, for the command line, the pipelines and Python."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
@@ -12,8 +12,6 @@ PARTS: tuple[Part, ...] = ("train", "val", "test")
 
 MAX_FRAMES = 512
 MAX_IMAGE_SIZE = 2048
-
-S = TypeVar("S", bound="Settings")
 
 
 def _several(value: Any) -> Any:
@@ -56,10 +54,6 @@ class Settings(BaseModel):
     def changed(self, **values: Any) -> Self:
         return type(self)(**{**self.given(), **values})
 
-    def narrowed(self, kind: type[S]) -> S:
-        """The part of these settings that `kind` describes."""
-        return kind(**self.given(kind))
-
 
 class Sampling(Settings):
     """Which frames stand for a clip."""
@@ -86,7 +80,7 @@ class Encoding(Settings):
     backbone: str = Field(
         default="dinov2-base",
         description="dinov2-small, -base or -large (add -reg for registers), clip-vit-b16, hf:ID, "
-        "open_clip:NAME or a folder.",
+        "open_clip:NAME:PRETRAINED or a folder.",
     )
     image_size: int = Field(default=224, ge=14, le=MAX_IMAGE_SIZE, description="Side of the model's input, in pixels.")
     fit: Fit = Field(default="crop", description="How a frame becomes square.")

@@ -15,7 +15,6 @@ class Workspace(os.PathLike[str]):
         self.caches: Path = self.root / "caches"
         self.thresholds: Path = self.root / "thresholds"
         self.runs: Path = self.root / "runs"
-        self.sweeps: Path = self.root / "sweeps"
         self.strips: Path = self.root / "strips"
         self.jobs: Path = self.root / "jobs"
         self.report: Path = self.root / "report"

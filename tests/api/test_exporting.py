@@ -103,6 +103,15 @@ def test_predictions_have_frames_and_seconds_and_give_the_runs_accuracy(world, t
     assert pq.read_table(tmp_path / "p.parquet")["start_seconds"].null_count == 30
 
 
+def test_the_disk_check_counts_a_wide_embedding(world, tmp_path, monkeypatch):
+    run = world.train(epochs=1, probe="tempo")
+    with h5py.File(world.json("export", "embeddings", run.name, "--out", tmp_path / "e.h5")["file"]) as file:
+        usage = shutil.disk_usage(tmp_path)._replace(free=file["embeddings"].nbytes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(tc.UserError, match="GB free"):
+        tc.export_embeddings(run.name, tmp_path / "e.h5", world.workspace)
+
+
 def test_a_failed_export_leaves_the_earlier_file(world, tmp_path, monkeypatch):
     run, out = world.train(epochs=1, probe="linear"), tmp_path / "out" / "t.h5"
     out.parent.mkdir()

@@ -50,7 +50,8 @@ def test_another_sampling_encodes_only_the_missing_frames(world):
 )
 def test_other_settings_get_another_cache(world, setting):
     first, before = world.cache, contents(world.cache)
-    done = extract_as_before(world, frames=4, **setting)
+    done = extract_as_before(world, **setting)
+    assert tc.open_cache(done.cache).layout.samplings == tc.open_cache(first).layout.samplings
     assert (done.cache != first, done.frames_reused) == (True, 0)
     assert tc.open_cache(done.cache).identity.encoding == tc.open_cache(first).identity.encoding.changed(**setting)
     assert contents(first) == before

@@ -132,7 +132,7 @@ def test_blocked_attention_does_not_depend_on_the_blocks(heads, queries, keys, b
     q, k, v = (torch.randn(heads, count, 8, requires_grad=True) for count in (queries, keys, keys))
     matrix = (q @ k.mT).softmax(-1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocked, "_SCORES_AT_ONCE", block)
+        patch.setattr(blocked, "_BLOCK_BYTES", 4 * block)
         for fast, plain, inputs in (
             (blocked.key_weights, matrix.mean(1), (q, k)),
             (blocked.attention, matrix @ v, (q, k, v)),

@@ -23,6 +23,11 @@ _SHARD_BYTES = 64 * 2**20
 _MOST_SHARD_ROWS = 256
 
 
+def shard_rows(identity: Identity) -> int:
+    """Frames in each shard of a new cache."""
+    return max(1, min(_MOST_SHARD_ROWS, _SHARD_BYTES // (identity.patches * identity.dim)))
+
+
 @dataclass(frozen=True)
 class Layout:
     path: Path
@@ -32,7 +37,7 @@ class Layout:
 
     @classmethod
     def new(cls, path: Path, identity: Identity) -> "Layout":
-        return cls(path, identity, max(1, min(_MOST_SHARD_ROWS, _SHARD_BYTES // (identity.patches * identity.dim))))
+        return cls(path, identity, shard_rows(identity))
 
     @classmethod
     def read(cls, path: Path, file: str = "zarr.json") -> "Layout":

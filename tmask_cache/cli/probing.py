@@ -14,6 +14,7 @@ from tmask_cache.settings import Compute, DataSettings, ProbeSettings, Threshold
 from tmask_cache.transdarc.settings import PREFIX, CalibrationSettings
 
 if TYPE_CHECKING:
+    from tmask_cache.runs.predictions import Results
     from tmask_cache.runs.record import Run
     from tmask_cache.train.sweep import Swept
 
@@ -52,6 +53,14 @@ def run_outcome(run: "Run") -> Outcome:
     return Outcome({"run": run.folder, **run.model_dump(mode="json", include=shown)}, text)
 
 
+def centred_outcome(results: "Results") -> Outcome:
+    def text() -> None:
+        print("Adapted to each view's unlabelled test clips. This is not the paper's protocol, and it is not saved.")
+        show.results(results)
+
+    return Outcome({"centred_test": results}, text)
+
+
 @command(app, "train-probe")
 def train_probe(settings: ProbeSettings, compute: Compute, workspace: str | None) -> Outcome:
     """Train a probe from the cache, and score it on every view."""
@@ -88,12 +97,17 @@ def evaluate(
     part: Annotated[str, typer.Option(metavar="train|val|test")] = "test",
     cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
     exclude_missing: Annotated[bool, typer.Option("--exclude-missing", help="Leave out uncached clips.")] = False,
+    centre: Annotated[
+        bool, typer.Option("--centre", help="Adapt: take each view's mean out of the saved test scores. Not saved.")
+    ] = False,
     predictions: Annotated[str | None, typer.Option(metavar="FILE", help="Score another model's logits.")] = None,
     task: Annotated[str | None, typer.Option(help="With --predictions: that model's task.")] = None,
     split: Annotated[int | None, typer.Option(help="With --predictions: its split.")] = None,
     train_view: Annotated[list[str] | None, typer.Option(help="With --predictions: its training views.")] = None,
 ) -> Outcome:
     """Score a run, or another model's predictions, on the test clips of each view."""
+    if centre and (predictions or view or cache or exclude_missing or part != "test"):
+        raise UserError("--centre takes a run's test scores as they were saved. Give it a run and nothing else.")
     if predictions:
         how: dict[str, Any] = {"task": task, "split": split, "train_view": train_view or (), "views": view or ()}
         return run_outcome(
@@ -101,6 +115,8 @@ def evaluate(
         )
     if not run or task or train_view or split is not None:
         raise UserError("Give a run, or --predictions FILE. --task, --split and --train-view go with --predictions.")
+    if centre:
+        return centred_outcome(tmask_cache.centred_results(run, workspace))
     results = tmask_cache.evaluate_run(
         run, workspace, compute, views=view or (), part=part, cache=cache, exclude_missing=exclude_missing
     )

@@ -1,6 +1,7 @@
 """Pixels in, rows of the cache out."""
 
 import contextlib
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.layout import shard_rows
 from tmask_cache.cache.quantise import to_stored
 from tmask_cache.errors import UserError
 from tmask_cache.extract.backbones import Backbone, load_backbone
@@ -16,7 +18,7 @@ from tmask_cache.hardware import DTYPES, host_buffer
 from tmask_cache.progress import log
 
 # On a CPU, activations should stay in the processor's cache; a GPU wants all the work it can get.
-_TOKENS_PER_BATCH = {"cpu": 2048, "mps": 8192, "cuda": 65536}
+_TOKENS_PER_BATCH = {"cpu": 1024, "mps": 8192, "cuda": 65536}
 
 
 class Encoder:
@@ -24,7 +26,9 @@ class Encoder:
         self.identity, self.device = identity, device
         self._backbone = backbone
         backbone.model.to(device)
-        self._batch = max(1, _TOKENS_PER_BATCH[device.type] // identity.patches)
+        # Every batch is padded to full size, so a shard is cut into equal ones.
+        rows, most = shard_rows(identity), max(1, _TOKENS_PER_BATCH[device.type] // identity.patches)
+        self._batch = math.ceil(rows / math.ceil(rows / most))
         self._mean, self._std = (255 * torch.tensor(values, device=device) for values in (identity.mean, identity.std))
         exact = identity.precision == "float32"
         self._precision = contextlib.nullcontext() if exact else LowPrecision(DTYPES[identity.precision], device)

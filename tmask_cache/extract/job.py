@@ -77,7 +77,7 @@ def extract_tokens(
     if not len(clips):
         raise UserError("No clip has the chosen view and part. `tmask-cache info` lists what there is.")
     layout, backbone = target_cache(workspace, settings, device)
-    sampling = target_sampling(layout, settings)
+    sampling = target_sampling(workspace, layout, settings)
     cache = TokenCache(layout.path) if layout.path.exists() else None
     known: Mapping[str, Video] = cache.videos if cache else {}
 

@@ -50,13 +50,19 @@ def target_cache(workspace: Workspace, settings: ExtractSettings, device: torch.
     return Layout.new(workspace.caches / identity.name, identity), backbone
 
 
-def target_sampling(layout: Layout, settings: Sampling) -> Sampling:
+def target_sampling(workspace: Workspace, layout: Layout, settings: Sampling) -> Sampling:
     given = settings.given(Sampling)
     if "fps" in given:
         given.setdefault("sampling", "window")
-    related = served_samplings(layout, settings) or layout.samplings
+    related = served_samplings(layout, settings) or layout.samplings or _shared_sampling(workspace)
     options = {Sampling(**{**served.model_dump(), **given}).canonical() for served in related}
     if len(options) > 1:
         listed = "".join(f"\n  {option}" for option in sorted(option.options() for option in options))
         raise UserError(f"The cache {layout.path.name} serves several samplings. Choose one:{listed}")
     return options.pop() if options else Sampling(**given).canonical()
+
+
+def _shared_sampling(workspace: Workspace) -> list[Sampling]:
+    """The workspace's sampling, if it has only one, so that a second backbone sees the same frames."""
+    used = {served for path in cache_paths(workspace) for served in Layout.read(path).samplings}
+    return list(used) if len(used) == 1 else []

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 # A block of scores that stays in the processor's cache.
-_SCORES_AT_ONCE = 2**20
+_BLOCK_BYTES = 2**21
 
 
 def key_weights(queries: Tensor, keys: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 def _blocks(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
     """Some heads, some rows, and that block of the attention matrix."""
     count = queries.shape[1]
-    height = max(16, _SCORES_AT_ONCE // keys.shape[1] // 16 * 16)
+    height = max(16, _BLOCK_BYTES // keys.element_size() // keys.shape[1] // 16 * 16)
     together = max(1, height // count)
     for head in range(0, len(queries), together):
         for row in range(0, count, height):

@@ -137,7 +137,9 @@ class Batches:
             rows = self._rows[windows.starts[:, None] + self._offsets]
             return {name: store.fetch(rows) for name, store in remote.items()}
 
-        for windows, fetched in _ahead(fetch, requests) if remote else ((windows, {}) for windows in requests):
+        # MPS takes copies from the computing thread only.
+        ahead = remote and self._device.type != "mps"
+        for windows, fetched in _ahead(fetch, requests) if ahead else ((own, fetch(own)) for own in requests):
             positions = windows.starts[:, None] + self._offsets
             values = self._window_means(positions, fetched.get("pooled")) if self._pooled else {}
             values |= self._patch_values(positions, fetched.get("patches")) if self._patches else {}

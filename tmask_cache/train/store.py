@@ -98,7 +98,7 @@ class RowStore:
         return {name: held[slots[0] : slots[-1] + 1] for name, held in self._held.items()}
 
     def fetch(self, rows: np.ndarray) -> dict[str, Tensor]:
-        """By array: [*rows.shape, ...] on the device. Unless `on_device`, call it from a background thread."""
+        """By array: [*rows.shape, ...] on the device. Unless `on_device`, it waits for the copy."""
         flat = rows.ravel()
         if self._home is None:
             found = {name: upload(self._read(name, flat), self._device) for name in self._arrays}

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from tmask_cache.predict.job import predict_video as predict_video
     from tmask_cache.predict.settings import PredictSettings as PredictSettings
     from tmask_cache.probes.base import Shape as Shape
-    from tmask_cache.runs.centring import centred_results as centred_results
     from tmask_cache.runs.record import Run as Run
     from tmask_cache.runs.record import load_run as load_run
     from tmask_cache.settings import CacheChoice as CacheChoice
@@ -50,6 +49,7 @@ if TYPE_CHECKING:
     from tmask_cache.tmask.masks import temporal_mask as temporal_mask
     from tmask_cache.tmask.threshold import distance_mode as distance_mode
     from tmask_cache.train.calibration import calibrate_run as calibrate_run
+    from tmask_cache.train.centring import centred_results as centred_results
     from tmask_cache.train.single import evaluate_run as evaluate_run
     from tmask_cache.train.single import train_probe as train_probe
     from tmask_cache.train.sweep import run_sweep as run_sweep

@@ -65,4 +65,9 @@ def target_sampling(workspace: Workspace, layout: Layout, settings: Sampling) ->
 def _shared_sampling(workspace: Workspace) -> list[Sampling]:
     """The workspace's sampling, if it has only one, so that a second backbone sees the same frames."""
     used = {served for path in cache_paths(workspace) for served in Layout.read(path).samplings}
-    return list(used) if len(used) == 1 else []
+    if len(used) != 1:
+        return []
+    (shared,) = used
+    if shared != Sampling().canonical():
+        log.info(f"Sampling settings that were left out come from the workspace's other caches: {shared.options()}.")
+    return [shared]

@@ -10,7 +10,7 @@ from tmask_cache.cache.layout import Layout
 from tmask_cache.errors import UserError, some
 from tmask_cache.files import PathLike
 from tmask_cache.hardware import choose_device
-from tmask_cache.manifest.clips import distinct
+from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.probes.catalogue import probe_class
@@ -105,8 +105,8 @@ def evaluate_run(
     return results_of(found, clips, outputs.table(clips.clips))
 
 
-def _from_predictions(run: Run, workspace: Workspace, typed_views: Sequence[str], part: str) -> Results:
-    """A run that was made from another model's outputs has no probe to apply, so its saved logits are scored."""
+def unchanged_manifest(run: Run, workspace: Workspace) -> Manifest:
+    """The workspace's manifest, provided that the run's saved predictions still describe it."""
     manifest = load_manifest(workspace)
     digests = view_digests(manifest.select(*manifest.resolve(run.settings["task"], run.settings["split"])))
     if changed := [view for view, own in run.manifest.items() if digests.get(view) != own]:
@@ -114,6 +114,12 @@ def _from_predictions(run: Run, workspace: Workspace, typed_views: Sequence[str]
             f"The annotations of {some(changed)} have changed since {run.name} was scored. "
             "Run the command that made it again."
         )
+    return manifest
+
+
+def _from_predictions(run: Run, workspace: Workspace, typed_views: Sequence[str], part: str) -> Results:
+    """A run that was made from another model's outputs has no probe to apply, so its saved logits are scored."""
+    manifest = unchanged_manifest(run, workspace)
     saved = run.predictions() if run.test or run.validation else None
     own = saved and saved.filter(pc.equal(saved["part"], part))
     held = distinct(own["view"]) if own else []

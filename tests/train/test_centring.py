@@ -34,3 +34,10 @@ def test_centring_refuses_a_view_of_two_clips_and_other_options(world):
     with pytest.raises(tc.UserError, match=r"at least 3 test clips .* side"):
         tc.centred_results(run.name, world.workspace)
     assert "nothing else" in world.cli("evaluate", run.name, "--centre", "--part", "val").stderr
+
+
+def test_centring_refuses_scores_of_annotations_that_have_changed(world):
+    run = world.train(probe="linear")
+    world.edit_manifest(lambda text: text.replace("side/s5.mp4,left", "side/s5.mp4,right"))
+    with pytest.raises(tc.UserError, match="annotations of side have changed"):
+        tc.centred_results(run.name, world.workspace)

@@ -6,7 +6,8 @@ import pyarrow.compute as pc
 from tmask_cache.errors import UserError, some
 from tmask_cache.files import PathLike
 from tmask_cache.runs.predictions import Results, summarise, vector_column, vectors
-from tmask_cache.runs.record import load_run
+from tmask_cache.runs.record import load_run, run_workspace
+from tmask_cache.train.single import unchanged_manifest
 
 _FEWEST_CLIPS = 3
 
@@ -19,6 +20,7 @@ def centred_results(run: PathLike, workspace: PathLike | None = None) -> Results
     found = load_run(run, workspace)
     if found.test is None:
         raise UserError(f"The run {found.name} has no test scores to centre. Run `tmask-cache evaluate` on it first.")
+    unchanged_manifest(found, run_workspace(found, workspace))
     if few := [view for view, own in found.test.views.items() if own.clips < _FEWEST_CLIPS]:
         raise UserError(f"Centring needs at least {_FEWEST_CLIPS} test clips in each view, unlike {some(few)}.")
     saved = found.predictions().filter(pc.field("part") == "test")

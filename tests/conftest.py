@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from tests import worlds
+from tmask_cache.progress import log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -18,6 +19,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _no_ambient_workspace(monkeypatch):
     monkeypatch.delenv("TMASK_WORKSPACE", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _notes_reach_caplog(monkeypatch):
+    """The command line takes the logger over for the rest of its process."""
+    monkeypatch.setattr(log, "propagate", True)
+    monkeypatch.setattr(log, "handlers", [])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -12,6 +12,7 @@ from sklearn.datasets import load_sample_image
 import tmask_cache as tc
 from tests import worlds
 from tmask_cache.extract.backbones import load_backbone
+from tmask_cache.settings import Encoding
 
 FRAMES = 4
 
@@ -120,3 +121,11 @@ def test_other_transformers_give_their_patches_and_nothing_else(footage, tmp_pat
     assert tokens.shape[1] == 256
     assert error(tokens, patches_of(transformers.AutoModel.from_pretrained(folder), images)) < 0.001
     assert tc.extract_tokens(tc.ExtractSettings(), tmp_path / "workspace").frames_encoded == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "released"), [("dinov2-small", "d187f6c307efdc30"), ("clip-vit-b16", "1c798532ca1137e2")]
+)
+def test_released_caches_keep_their_fingerprints(name, released):
+    encoding = Encoding(backbone=name, precision="float32", fit="crop")
+    assert load_backbone(name, 224).identity(encoding).fingerprint == released

@@ -44,7 +44,7 @@ test-gpu: $(INSTALLED)
 	TMASK_REQUIRE_GPU=1 $(BIN)/pytest -q -m gpu $(ARGS)
 
 test-slurm: $(INSTALLED)
-	tests/slurm/one_node.sh $(BIN)/pytest -q tests/slurm $(ARGS)
+	tests/parallel/slurm/one_node.sh $(BIN)/pytest -q tests/parallel/slurm $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/tmask-cache bench $(ARGS)

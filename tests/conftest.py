@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 
 from tests import worlds
-from tmask_cache.progress import log
+from tmask_cache.system.progress import log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -19,7 +19,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "tmask_cache.extract.job",
-        "tmask_cache.train.sweep",
+        "tmask_cache.sweep.job",
         "transformers.models.dinov2.modeling_dinov2",
         "tests.processes",
     ]

@@ -11,7 +11,6 @@ Fit = Literal["crop", "squash", "pad"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
 
 MAX_FRAMES = 512
-MAX_IMAGE_SIZE = 2048
 
 
 def _several(value: Any) -> Any:
@@ -74,22 +73,6 @@ class Sampling(Settings):
         return f"--sampling {self.sampling} --frames {self.frames}{rate}"
 
 
-class Encoding(Settings):
-    """How frames become stored tokens. Each combination has a cache of its own."""
-
-    backbone: str = Field(
-        default="dinov2-base",
-        description="dinov2-small, -base or -large (add -reg for registers), clip-vit-b16, hf:ID, "
-        "open_clip:NAME:PRETRAINED or a folder.",
-    )
-    image_size: int = Field(default=224, ge=14, le=MAX_IMAGE_SIZE, description="Side of the model's input, in pixels.")
-    fit: Fit = Field(default="crop", description="How a frame becomes square.")
-    storage: Literal["uint8", "float16"] = Field(default="uint8", description="Type of the stored patch tokens.")
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        default="auto", description="Type of the backbone's matrix products."
-    )
-
-
 class Task(Settings):
     """Which labels and which division into parts."""
 
@@ -102,16 +85,7 @@ class CacheChoice(Settings):
 
     cache: str | None = Field(default=None, description="A cache's name or path, where there are several.")
     backbone: str | None = Field(default=None, description="Choose the cache by its backbone.")
-
-
-class ExtractSettings(Encoding, Sampling, Task):
-    """What `extract` encodes. Encoding and sampling settings that are left out come from the existing cache."""
-
-    cache: str | None = Field(default=None, description="Add to this cache, where there are several.")
-    view: Names = Field(default=(), description="View to extract; repeatable. Default: all.")
-    part: Parts = Field(default=(), description="train, val or test; repeatable. Default: all.")
-    augment: int = Field(default=0, ge=0, le=100, description="Also cache this many variants of each training clip.")
-    flip: bool = Field(default=False, description="Let the variants be mirrored.")
+    layer: int | None = Field(default=None, ge=1, description="Choose the cache by its block. Default: the last.")
 
 
 class DataSettings(Sampling, Task, CacheChoice):

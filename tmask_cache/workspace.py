@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from tmask_cache.files import PathLike, user_path
+from tmask_cache.system.files import PathLike, user_path
 
 
 class Workspace(os.PathLike[str]):

@@ -5,9 +5,9 @@ import torch
 import tmask_cache as tc
 from tests.worlds import World
 from tmask_cache.bench import synthetic, textbook
-from tmask_cache.extract.timeline import scan
-from tmask_cache.train.data import Data
+from tmask_cache.data.clips import Data
 from tmask_cache.train.thresholds import middle_windows
+from tmask_cache.video.timeline import scan
 
 
 def test_every_benchmark_runs_and_leaves_nothing_behind(tmp_path, device):

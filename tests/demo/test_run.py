@@ -1,7 +1,7 @@
 import pytest
 
 import tmask_cache as tc
-from tmask_cache import study
+from tmask_cache.commands import paper as study
 from tmask_cache.demo.run import SETTINGS
 
 

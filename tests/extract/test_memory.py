@@ -1,8 +1,8 @@
 import resource
 
 import tmask_cache as tc
-from tests.extract.videos import make_video
 from tests.processes import Job
+from tests.video.videos import make_video
 
 
 def peak_of_extracting(workspace, backbone):

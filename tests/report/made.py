@@ -6,17 +6,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.files import digest
 from tmask_cache.manifest.clips import SCHEMA, Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest, save_manifest
 from tmask_cache.report.contents import read_records
-from tmask_cache.report.document import Number, Table
-from tmask_cache.runs.calibration import CALIBRATION, Calibration, write_embedding_sample
+from tmask_cache.report.render.document import Number, Table
 from tmask_cache.runs.metrics import Scores
 from tmask_cache.runs.predictions import CLIP_COLUMNS, summarise, vector_column
 from tmask_cache.runs.record import Run
 from tmask_cache.settings import ProbeSettings
+from tmask_cache.system.files import digest
+from tmask_cache.transdarc.record import CALIBRATION, Calibration, write_embedding_sample
 from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
 

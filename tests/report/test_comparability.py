@@ -4,10 +4,10 @@ import pytest
 
 from tests.report.made import Made, column
 from tmask_cache import UserError
-from tmask_cache.report.ablations import ablations_section
-from tmask_cache.report.accuracy import accuracy_section
 from tmask_cache.report.contents import read_records
-from tmask_cache.report.differences import differences_section
+from tmask_cache.report.sections.ablations import ablations_section
+from tmask_cache.report.sections.accuracy import accuracy_section
+from tmask_cache.report.sections.differences import differences_section
 from tmask_cache.runs.selection import choose_on_validation
 
 

@@ -7,16 +7,16 @@ import pytest
 
 from tests.report.made import Made, column
 from tmask_cache.manifest.poses import Pose
-from tmask_cache.report.ablations import ablations_section
-from tmask_cache.report.accuracy import accuracy_section
-from tmask_cache.report.classes import classes_section, confusion
 from tmask_cache.report.contents import SECTIONS, read_records
-from tmask_cache.report.differences import differences_section
-from tmask_cache.report.document import Plot
-from tmask_cache.report.masks import dimmed
-from tmask_cache.report.published import published_section
+from tmask_cache.report.render.document import Plot
+from tmask_cache.report.sections.ablations import ablations_section
+from tmask_cache.report.sections.accuracy import accuracy_section
+from tmask_cache.report.sections.classes import classes_section, confusion
+from tmask_cache.report.sections.differences import differences_section
+from tmask_cache.report.sections.masks import dimmed
+from tmask_cache.report.sections.published import published_section
+from tmask_cache.report.sections.views import views_section
 from tmask_cache.report.strips import Strip
-from tmask_cache.report.views import views_section
 
 
 def knows(labels):

@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import tmask_cache as tc
 from tests.report.made import HOSTILE, Made
 from tmask_cache.manifest.poses import Pose
-from tmask_cache.report.document import Chapter, Number, Section, Table
-from tmask_cache.report.page import write_report
-from tmask_cache.report.tables import as_csv, as_latex, latex_text
+from tmask_cache.report.render.document import Chapter, Number, Section, Table
+from tmask_cache.report.render.page import write_report
+from tmask_cache.report.render.tables import as_csv, as_latex, latex_text
 
 CLASSES = HOSTILE + [f"looking_or_moving_around_in_the_cabin (e.g. searching) {n}" for n in range(34 - len(HOSTILE))]
 VIEWS = ["<b>$front$", "_side 50%", "=1+1"]

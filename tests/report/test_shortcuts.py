@@ -1,5 +1,5 @@
 from tests.report.made import Made
-from tmask_cache.report.shortcuts import shortcuts_section
+from tmask_cache.report.sections.shortcuts import shortcuts_section
 
 
 def test_tempo_and_sampled_queries_are_set_against_exact_training_with_the_same_mask(tmp_path):

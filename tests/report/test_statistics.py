@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import accuracy_score, balanced_accuracy_score
 
-from tmask_cache.report.embeddings import silhouette
 from tmask_cache.report.intervals import Gains, Interval
-from tmask_cache.report.tsne import tsne
+from tmask_cache.report.render.tsne import tsne
+from tmask_cache.report.sections.embeddings import silhouette
 from tmask_cache.tmask.threshold import kl_divergence
 
 

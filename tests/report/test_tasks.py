@@ -6,7 +6,7 @@ import pytest
 
 from tests.report.made import Made, by_heading, column
 from tmask_cache.report.contents import read_records, write_records
-from tmask_cache.report.tasks import TRIPLET, tasks_section
+from tmask_cache.report.sections.tasks import TRIPLET, tasks_section
 
 
 def with_tasks(root, change=lambda task, rows: rows, **options):

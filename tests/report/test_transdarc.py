@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tests.report.made import Made, column
-from tmask_cache.report.accuracy import accuracy_section
-from tmask_cache.report.embeddings import silhouette
-from tmask_cache.report.transdarc import calibration_maps, transdarc_section
+from tmask_cache.report.sections.accuracy import accuracy_section
+from tmask_cache.report.sections.embeddings import silhouette
+from tmask_cache.report.sections.transdarc import calibration_maps, transdarc_section
 
 
 def knows(val="abcd", front="abcd", side="abcd", top="abcd"):

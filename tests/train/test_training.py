@@ -13,9 +13,9 @@ from tmask_cache.bench import textbook
 from tmask_cache.probes.step import StepProbe
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import list_runs
+from tmask_cache.system.memory import Budget
 from tmask_cache.train.optimiser import AdamW, schedule
 from tmask_cache.train.scoring import load_head
-from tmask_cache.train.store import Room
 from tmask_cache.workspace import Workspace
 
 TEXTBOOK = {
@@ -77,7 +77,7 @@ def test_a_seed_fixes_the_result_and_never_tau(world, settings, precision):
 @pytest.mark.parametrize("probe", ["linear", "attn", "step"])
 def test_streamed_tokens_give_what_tokens_in_memory_give(world, probe, monkeypatch):
     expected = outcome(world.train(probe=probe))
-    monkeypatch.setattr(Room, "take", lambda *arguments, **options: None)
+    monkeypatch.setattr(Budget, "take", lambda *arguments, **options: None)
     assert_identical(outcome(world.train(probe=probe)), expected)
 
 
@@ -193,6 +193,6 @@ def test_a_gpu_trains_what_a_cpu_does(world, probe, place, monkeypatch):
     expected = outcome(world.train(probe=probe, mask="random"))["logits"]
     if place != "device":
         home = torch.device("cpu") if place == "ram" else None
-        monkeypatch.setattr(Room, "take", lambda self, size, host_will_do=False: home if host_will_do else None)
+        monkeypatch.setattr(Budget, "take", lambda self, size, host_will_do=False: home if host_will_do else None)
     found = outcome(world.train(tc.Compute(device="cuda"), probe=probe, mask="random"))["logits"]
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import tmask_cache as tc
-from tmask_cache.runs.calibration import read_calibration, read_embedding_sample
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.train import scoring
 from tmask_cache.train.scoring import load_head
+from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
 
 CPU = tc.Compute(device="cpu")
 QUICK = {"epochs": 4, "rare_samples": 20, "common_samples": 20, "mine_every": 2, "precision": "float32"}
@@ -138,7 +138,7 @@ def test_the_command_says_how_the_classes_were_split_and_takes_only_a_probe(worl
 
 def test_samples_that_cannot_fit_are_refused(world, monkeypatch):
     base = world.train(probe="linear")
-    monkeypatch.setattr("tmask_cache.train.store.free_memory", lambda limit: 10**8)
+    monkeypatch.setattr("tmask_cache.data.store.free_memory", lambda limit: 10**8)
     with pytest.raises(tc.UserError, match="Lower --rare-samples"):
         calibrate(world, base, common_samples=100_000)
 

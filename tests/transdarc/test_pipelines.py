@@ -7,8 +7,8 @@ import tmask_cache as tc
 from tests.transdarc.test_calibrate import CPU
 from tests.worlds import SIZE
 from tmask_cache.demo.cabin import render_cabin
-from tmask_cache.manifest.driveact import NIR_VIEWS, TASKS
-from tmask_cache.train.pipeline import Pipeline
+from tmask_cache.manifest.importers.driveact import NIR_VIEWS, TASKS
+from tmask_cache.sweep.pipeline import Pipeline
 
 PIPELINE = """
 [base]
@@ -106,7 +106,7 @@ def test_each_shipped_pipeline_makes_the_runs_that_it_announces(cabin, monkeypat
 
 def test_sensors_that_are_not_imported_are_named_but_a_misspelt_one_is_refused(cabin, monkeypatch):
     notes = []
-    monkeypatch.setattr("tmask_cache.train.pipeline.log.info", notes.append)
+    monkeypatch.setattr("tmask_cache.sweep.pipeline.log.info", notes.append)
     tc.run_sweep("transdarc-sensors", cabin, CPU, dry_run=True)
     assert "Skipping kinect_color, kinect_depth: not imported." in notes
     with pytest.raises(tc.UserError, match="no view 'nir_bak'"):

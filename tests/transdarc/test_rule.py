@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from scipy.special import expit, log_softmax
 from scipy.stats import kstest
 
-from tmask_cache.runs.calibration import MOST_SAMPLED, read_embedding_sample, write_embedding_sample
 from tmask_cache.runs.record import Run
 from tmask_cache.transdarc.head import CalibratedClassifier
 from tmask_cache.transdarc.mining import hard_samples
+from tmask_cache.transdarc.record import MOST_SAMPLED, read_embedding_sample, write_embedding_sample
 from tmask_cache.transdarc.rule import calibrate, common_threshold, training_samples
 from tmask_cache.transdarc.settings import CalibrationSettings
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from tmask_cache.bench.synthetic import token_workspace
 from tmask_cache.bench.timing import Rig, Row
 from tmask_cache.bench.training import paper_shape, textbook_steps
+from tmask_cache.commands.fit_threshold import fit_threshold
+from tmask_cache.commands.train_probe import train_probe
+from tmask_cache.data.clips import Data
 from tmask_cache.errors import UserError
-from tmask_cache.fitting import fit_threshold
 from tmask_cache.settings import Compute, ProbeSettings
-from tmask_cache.train.data import Data
-from tmask_cache.train.single import train_probe
 
 DRIVEACT_CLIPS = {"train": 6642, "val": 1430, "test": 2222}
 

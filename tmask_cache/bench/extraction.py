@@ -10,19 +10,20 @@ import av
 import numpy as np
 import torch
 
+from tmask_cache.backbones.catalogue import load_backbone
 from tmask_cache.bench.synthetic import CLIP_FRAMES, cabin_like_video, random_dinov2
 from tmask_cache.bench.timing import Rate, Rig, Row
 from tmask_cache.cache.index import make_keys
 from tmask_cache.cache.layout import Layout
+from tmask_cache.cache.settings import Encoding
 from tmask_cache.cache.writer import create_cache, register
-from tmask_cache.extract.backbones import load_backbone
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Feed
 from tmask_cache.extract.loop import encode_frames
 from tmask_cache.extract.sources import identify
-from tmask_cache.hardware import backbone_precision, has_bfloat16
-from tmask_cache.resources import cores
-from tmask_cache.settings import Encoding, Sampling
+from tmask_cache.settings import Sampling
+from tmask_cache.system.hardware import backbone_precision, has_bfloat16
+from tmask_cache.system.resources import cores
 
 STRIDE = 4
 # DINOv2-B at 224 pixels: 12 blocks on 257 tokens of width 768, and the patch embedding.

@@ -16,11 +16,11 @@ from tmask_cache.bench.storage import reading_rows
 from tmask_cache.bench.timing import Rig, Row
 from tmask_cache.bench.training import paper_shaped_data, training_rows
 from tmask_cache.errors import UserError
-from tmask_cache.files import PathLike
-from tmask_cache.hardware import DTYPES, backbone_precision, choose_device
-from tmask_cache.progress import log
-from tmask_cache.resources import cores
 from tmask_cache.runs.record import versions
+from tmask_cache.system.files import PathLike
+from tmask_cache.system.hardware import DTYPES, backbone_precision, choose_device
+from tmask_cache.system.progress import log
+from tmask_cache.system.resources import cores
 from tmask_cache.workspace import Workspace
 
 GROUPS = ("training", "extraction", "decoding", "reading", "commands")

@@ -8,8 +8,8 @@ import torch
 import zarr
 
 from tmask_cache.bench.timing import Rig, Row
-from tmask_cache.train.data import Data
-from tmask_cache.train.store import RowStore
+from tmask_cache.data.clips import Data
+from tmask_cache.data.store import RowStore
 
 
 def reading_rows(data: Data, rig: Rig) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tmask_cache.hardware import synchronise
+from tmask_cache.system.hardware import synchronise
 
 Rate = Callable[[], float]
 """Does some work and returns its rate."""

@@ -12,17 +12,17 @@ from torch.nn import functional as F
 from tmask_cache.bench import textbook
 from tmask_cache.bench.synthetic import CLASSES, TAU, token_workspace
 from tmask_cache.bench.timing import Rate, Rig, Row
-from tmask_cache.hardware import DTYPES, has_bfloat16, training_precision
+from tmask_cache.data.batches import Batches
+from tmask_cache.data.clips import Data
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.runs.metrics import label_numbers
 from tmask_cache.settings import DataSettings, ProbeSettings
-from tmask_cache.train.batches import Batches
-from tmask_cache.train.data import Data
+from tmask_cache.system.hardware import DTYPES, has_bfloat16, training_precision
+from tmask_cache.system.memory import Budget
 from tmask_cache.train.heads import Head, needs_of
 from tmask_cache.train.learner import Learner
 from tmask_cache.train.memory import clips_at_once
-from tmask_cache.train.store import Room
 from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.train.trainer import Trainer
 
@@ -52,10 +52,10 @@ def our_steps(data: Data, rig: Rig, name: str, probes: int = 1, queries: int | N
     shape, settings, clips = paper_shape(rig), ProbeSettings(lr=1e-4), data.train.clips
     heads = [Head(build_probe(name, shape, seed), "tmask", TAU, queries) for seed in range(probes)]
     learners = [Learner(head, settings, np.ones(CLASSES), rig.device) for head in heads]
-    room, dtype = Room.measure(rig.device, None), DTYPES[training_precision("auto", rig.device)]
-    batches = Batches(data.cache, clips, needs_of(heads), dtype, rig.device, room)
+    budget, dtype = Budget.measure(rig.device, None), DTYPES[training_precision("auto", rig.device)]
+    batches = Batches(data.cache, clips, needs_of(heads), dtype, rig.device, budget)
     labels = label_numbers(clips.labels, data.classes)
-    trainer = Trainer(learners, batches, labels, clips_at_once(shape, BATCH, room), rig.device)
+    trainer = Trainer(learners, batches, labels, clips_at_once(shape, BATCH, budget), rig.device)
     cheap = queries or not heads[0].probe.attends_between_tokens
     epochs = 3 if cheap else 1
     if cheap or rig.device.type != "cpu":

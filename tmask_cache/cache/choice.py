@@ -5,8 +5,8 @@ from pathlib import Path
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.errors import UserError
-from tmask_cache.files import user_path
 from tmask_cache.settings import CacheChoice, Sampling
+from tmask_cache.system.files import user_path
 from tmask_cache.workspace import Workspace
 
 

@@ -5,8 +5,13 @@ from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from typing import Any
 
-from tmask_cache.files import digest
-from tmask_cache.settings import Encoding
+from tmask_cache.cache.settings import Encoding
+from tmask_cache.system.files import digest
+
+
+def layer_name(block: int | None, blocks: int) -> str:
+    """The last block has one name, whether or not its number was given."""
+    return f"{'last block' if block in (None, blocks) else f'block {block}'}, after the final LayerNorm"
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,12 @@ class Identity:
     storage: str
     patches: int
     dim: int
+    blocks: int | None = None
+    """The backbone's depth. It follows from the weights, so it is not in the fingerprint. Early caches lack it."""
 
     @property
     def fingerprint(self) -> str:
-        return digest({**asdict(self), "backbone": None})
+        return digest({name: value for name, value in asdict(self).items() if name != "blocks"} | {"backbone": None})
 
     @property
     def name(self) -> str:
@@ -37,10 +44,24 @@ class Identity:
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding(**{name: getattr(self, name) for name in Encoding.model_fields})
+        values = {name: getattr(self, name) for name in Encoding.model_fields}
+        return Encoding().changed(**values | {"layer": self.early_block})
+
+    @property
+    def early_block(self) -> int | None:
+        """The block whose output is stored, from 1, or None for the last."""
+        return int(found[1]) if (found := re.match(r"block (\d+)", self.layer)) else None
+
+    @property
+    def block(self) -> int | None:
+        """The same, with the last block's number where that is known."""
+        return self.early_block or self.blocks
 
     def matches(self, settings: dict[str, Any]) -> bool:
-        return all(getattr(self, name) == value for name, value in settings.items())
+        """Whether these settings of `Encoding` describe it."""
+        values = self.encoding.model_dump()
+        return all(value == values[name] or (name, value) == ("layer", self.block) for name, value in settings.items())
 
     def summary(self) -> str:
-        return f"{self.backbone}, {self.image_size} px, {self.fit}, {self.precision}, stored as {self.storage}"
+        layer = f", layer {self.early_block}" if self.early_block else ""
+        return f"{self.backbone}{layer}, {self.image_size} px, {self.fit}, {self.precision}, stored as {self.storage}"

@@ -11,8 +11,8 @@ from filelock import BaseFileLock, FileLock
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.shards import IndexArray, RowArray
 from tmask_cache.errors import CacheError
-from tmask_cache.files import check_version, digest, write_json
 from tmask_cache.settings import Sampling
+from tmask_cache.system.files import check_version, digest, write_json
 
 FORMAT_VERSION = 1
 REPAIR = "Run `tmask-cache verify --repair`, then `tmask-cache extract`."

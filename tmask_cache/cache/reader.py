@@ -12,7 +12,7 @@ from tmask_cache.cache.layout import REPAIR, Layout
 from tmask_cache.cache.shards import Damage, RowArray
 from tmask_cache.cache.videos import Video, Videos
 from tmask_cache.errors import CacheError, some
-from tmask_cache.files import PathLike, user_path
+from tmask_cache.system.files import PathLike, user_path
 
 
 class TokenCache:

@@ -11,8 +11,8 @@ from tmask_cache.cache.shards import Damage
 from tmask_cache.cache.videos import Videos, write_videos
 from tmask_cache.cache.writer import clear_dead_claims, discard_shard
 from tmask_cache.errors import CacheError, some
-from tmask_cache.progress import progress
-from tmask_cache.resources import cores
+from tmask_cache.system.progress import progress
+from tmask_cache.system.resources import cores
 
 
 def verify_cache(path: Path, repair: bool = False) -> tuple[int, list[str]]:

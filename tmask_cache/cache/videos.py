@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from tmask_cache.cache.layout import REPAIR
 from tmask_cache.errors import CacheError
-from tmask_cache.files import replacing
+from tmask_cache.system.files import replacing
 
 # Parquet's own checksums leave out its footer, so a hash of the whole file is written into a blank in that footer.
 _SEAL = b"sha256:"

@@ -19,8 +19,8 @@ from tmask_cache.cache.layout import REPAIR, Layout
 from tmask_cache.cache.shards import Damage
 from tmask_cache.cache.videos import Video, Videos, write_videos
 from tmask_cache.errors import CacheError, UserError, some
-from tmask_cache.files import PARTIAL, clear_partials, replacing, sync
 from tmask_cache.settings import Sampling
+from tmask_cache.system.files import PARTIAL, clear_partials, replacing, sync
 
 _POLL_SECONDS = 0.2
 

@@ -130,7 +130,7 @@ def _fail(error: Exception, as_json: bool) -> typing.NoReturn:
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tmask_cache.progress import console
+        from tmask_cache.system.progress import console
 
         console.print(record.getMessage())
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tmask_cache.cli import benchmarking, importing, probing, studying, tokens, using
+from tmask_cache.cli import benchmarking, extracting, importing, inspecting, probing, studying, using
 from tmask_cache.cli.command import Json, WorkspaceOption, shared
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.add_typer(importing.app, name="import")
-for group in (tokens, probing, studying, using, benchmarking):
+for group in (extracting, inspecting, probing, studying, using, benchmarking):
     app.add_typer(group.app)
 
 

@@ -8,15 +8,15 @@ import typer
 import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
-from tmask_cache.cluster import Cluster
 from tmask_cache.errors import UserError
+from tmask_cache.parallel.cluster import Cluster
 from tmask_cache.settings import Compute, DataSettings, ProbeSettings, ThresholdSettings
 from tmask_cache.transdarc.settings import PREFIX, CalibrationSettings
 
 if TYPE_CHECKING:
     from tmask_cache.runs.predictions import Results
     from tmask_cache.runs.record import Run
-    from tmask_cache.train.sweep import Swept
+    from tmask_cache.sweep.job import Swept
 
 app = typer.Typer()
 

@@ -9,12 +9,12 @@ import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.cli.probing import Seeds, seed_list
-from tmask_cache.cluster import Cluster
+from tmask_cache.commands.paper_settings import StudySettings
+from tmask_cache.parallel.cluster import Cluster
 from tmask_cache.settings import Compute
-from tmask_cache.study_settings import StudySettings
 
 if TYPE_CHECKING:
-    from tmask_cache.study import Study
+    from tmask_cache.commands.paper import Study
 
 app = typer.Typer()
 
@@ -36,7 +36,7 @@ def report(workspace: str | None, out: Out = None) -> Outcome:
 
 def _show_study(study: "Study") -> None:
     from tmask_cache.cli.probing import show_sweep
-    from tmask_cache.train.sweep import Swept
+    from tmask_cache.sweep.job import Swept
 
     show_sweep(Swept(study.runs, []))
     print(f"Report: {study.page}")

@@ -12,14 +12,14 @@ import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.errors import UserError
-from tmask_cache.files import user_path
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.settings import CacheChoice, Compute, Task
+from tmask_cache.system.files import user_path
 from tmask_cache.workspace import Workspace
 
 if TYPE_CHECKING:
-    from tmask_cache.cleaning import Removal, Stored
-    from tmask_cache.exporting import Exported
+    from tmask_cache.commands.export import Exported
+    from tmask_cache.commands.remove import Removal, Stored
 
 app = typer.Typer()
 export = typer.Typer(help="Write tokens, features or results for other tools.", no_args_is_help=True)

@@ -13,8 +13,8 @@ from tmask_cache.demo.camera import CAMERAS, Camera
 from tmask_cache.demo.interior import Backdrop
 from tmask_cache.demo.recording import CHUNK_FRAMES, Run, write_video
 from tmask_cache.errors import UserError, some
-from tmask_cache.files import clear_partials, replacing, write_json
-from tmask_cache.progress import log, progress
+from tmask_cache.system.files import clear_partials, replacing, write_json
+from tmask_cache.system.progress import log, progress
 
 MIN_DRIVERS, MAX_DRIVERS = 3, 100
 SPLITS = 3

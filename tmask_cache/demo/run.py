@@ -1,14 +1,14 @@
 """`demo`: the whole pipeline, with a real backbone, on the synthetic cabin."""
 
+from tmask_cache.commands.paper import Study, run_paper
+from tmask_cache.commands.paper_settings import StudySettings
 from tmask_cache.demo.cabin import render_cabin
 from tmask_cache.errors import UserError
-from tmask_cache.files import PathLike
 from tmask_cache.manifest.importing import import_driveact
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.progress import log
 from tmask_cache.settings import Compute
-from tmask_cache.study import Study, run_paper
-from tmask_cache.study_settings import StudySettings
+from tmask_cache.system.files import PathLike
+from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
 WORKSPACE = "demo-workspace"

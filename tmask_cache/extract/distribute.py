@@ -15,10 +15,10 @@ from tmask_cache.cache.writer import clear_dead_claims
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Sources
 from tmask_cache.extract.loop import Work, encode_frames
-from tmask_cache.files import replacing
-from tmask_cache.progress import progress
-from tmask_cache.worker import Worker
-from tmask_cache.workers import Workers, own_device
+from tmask_cache.parallel.worker import Worker
+from tmask_cache.parallel.workers import Workers, own_device
+from tmask_cache.system.files import replacing
+from tmask_cache.system.progress import progress
 from tmask_cache.workspace import Workspace
 
 _KEYS, _VIDEOS = "frames.npy", "videos.parquet"

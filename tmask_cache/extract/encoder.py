@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tmask_cache.backbones.catalogue import Backbone, load_backbone
+from tmask_cache.backbones.precision import LowPrecision
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.layout import shard_rows
 from tmask_cache.cache.quantise import to_stored
 from tmask_cache.errors import UserError
-from tmask_cache.extract.backbones import Backbone, load_backbone
-from tmask_cache.extract.precision import LowPrecision
-from tmask_cache.hardware import DTYPES, host_buffer
-from tmask_cache.progress import log
+from tmask_cache.system.hardware import DTYPES, host_buffer
+from tmask_cache.system.progress import log
 
 # On a CPU, activations should stay in the processor's cache; a GPU wants all the work it can get.
 _TOKENS_PER_BATCH = {"cpu": 1024, "mps": 8192, "cuda": 65536}

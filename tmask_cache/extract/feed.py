@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tmask_cache.cache.settings import Encoding
 from tmask_cache.cache.videos import Video
 from tmask_cache.errors import VideoError
-from tmask_cache.extract.augment import variant_pixels
-from tmask_cache.extract.decode import FrameReader
-from tmask_cache.extract.pixels import Resizer
 from tmask_cache.extract.sources import stamp
-from tmask_cache.extract.timeline import Timeline
-from tmask_cache.hardware import host_buffer, upload
-from tmask_cache.settings import Encoding
+from tmask_cache.system.hardware import host_buffer, upload
+from tmask_cache.video.augment import variant_pixels
+from tmask_cache.video.decode import FrameReader
+from tmask_cache.video.pixels import Resizer
+from tmask_cache.video.timeline import Timeline
 
 Sources = Mapping[int, tuple[Path, Video]]
 """By video id."""

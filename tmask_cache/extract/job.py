@@ -19,14 +19,15 @@ from tmask_cache.extract.distribute import encode_on_workers
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.loop import Work, encode_frames
 from tmask_cache.extract.plan import plan_frames
+from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.extract.sources import identify_all
 from tmask_cache.extract.target import target_cache, target_sampling
-from tmask_cache.files import PathLike
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.progress import log, progress
-from tmask_cache.settings import Compute, ExtractSettings
-from tmask_cache.workers import Workers
+from tmask_cache.parallel.workers import Workers
+from tmask_cache.settings import Compute
+from tmask_cache.system.files import PathLike
+from tmask_cache.system.progress import log, progress
 from tmask_cache.workspace import Workspace
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tmask_cache.cache.writer import Claim, Writer
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Decoded, Feed, Sources
-from tmask_cache.resources import cores
+from tmask_cache.system.resources import cores
 
 _SHARDS_AWAITING_WRITE = 2
 _MOST_DECODERS = 32

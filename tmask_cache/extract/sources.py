@@ -8,10 +8,10 @@ from pathlib import Path
 
 from tmask_cache.cache.videos import Video
 from tmask_cache.errors import VideoError
-from tmask_cache.extract.timeline import scan, source_files
-from tmask_cache.files import digest
-from tmask_cache.progress import progress
-from tmask_cache.resources import cores
+from tmask_cache.system.files import digest
+from tmask_cache.system.progress import progress
+from tmask_cache.system.resources import cores
+from tmask_cache.video.timeline import scan, source_files
 
 
 def stamp(path: Path) -> tuple[int, str]:

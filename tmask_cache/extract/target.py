@@ -2,13 +2,15 @@
 
 import torch
 
+from tmask_cache.backbones.catalogue import NAMED, Backbone, load_backbone
 from tmask_cache.cache.choice import backbone_name, cache_path, cache_paths, listing, served_samplings
 from tmask_cache.cache.layout import Layout
+from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError
-from tmask_cache.extract.backbones import NAMED, Backbone, load_backbone
-from tmask_cache.hardware import backbone_precision
-from tmask_cache.progress import log
-from tmask_cache.settings import Encoding, ExtractSettings, Sampling
+from tmask_cache.extract.settings import ExtractSettings
+from tmask_cache.settings import Sampling
+from tmask_cache.system.hardware import backbone_precision
+from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
 

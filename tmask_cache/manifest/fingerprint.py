@@ -3,8 +3,8 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.files import digest
 from tmask_cache.manifest.clips import distinct
+from tmask_cache.system.files import digest
 
 
 def view_digests(clips: pa.Table) -> dict[str, str]:

@@ -11,19 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.files import PathLike, user_path
-from tmask_cache.manifest import driveact
 from tmask_cache.manifest.checks import check_splits, repeated_clips
 from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.draft import finished, where
-from tmask_cache.manifest.from_csv import part_files, part_in_name, read_clips, read_poses
-from tmask_cache.manifest.from_folder import POSES_FILE, read_folder
+from tmask_cache.manifest.importers import driveact
+from tmask_cache.manifest.importers.folder import POSES_FILE, read_folder
+from tmask_cache.manifest.importers.table import part_files, part_in_name, read_clips, read_poses
 from tmask_cache.manifest.sheet import check_rows
 from tmask_cache.manifest.splitting import assign_parts
 from tmask_cache.manifest.store import save_manifest
 from tmask_cache.manifest.videos import is_text, locate
-from tmask_cache.progress import log
 from tmask_cache.settings import PARTS
+from tmask_cache.system.files import PathLike, user_path
+from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
 

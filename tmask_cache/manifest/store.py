@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.files import check_version, digest, replacing
 from tmask_cache.manifest.clips import SCHEMA, LeftOut, Manifest, video_path
 from tmask_cache.manifest.poses import Pose
+from tmask_cache.system.files import check_version, digest, replacing
 from tmask_cache.workspace import Workspace
 
 VERSION = 1

@@ -7,23 +7,23 @@ import numpy as np
 import torch
 
 from tmask_cache.cache.identity import Identity
-from tmask_cache.destinations import destination
 from tmask_cache.errors import UserError
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.sources import identify
-from tmask_cache.files import PathLike, replacing, user_path
-from tmask_cache.hardware import DTYPES, choose_device, has_bfloat16
 from tmask_cache.predict.outputs import timeline, write_segments
 from tmask_cache.predict.overlay import write_overlay
 from tmask_cache.predict.segments import Segment, find_segments
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.stream import Labeller
 from tmask_cache.predict.windows import edge_seconds, plan_windows
-from tmask_cache.progress import log, progress
-from tmask_cache.runs.calibration import probe_seed
 from tmask_cache.runs.record import CURVE, RECORD, Run, load_run
 from tmask_cache.settings import Sampling
+from tmask_cache.system.destinations import destination
+from tmask_cache.system.files import PathLike, replacing, user_path
+from tmask_cache.system.hardware import DTYPES, choose_device, has_bfloat16
+from tmask_cache.system.progress import log, progress
 from tmask_cache.train.scoring import load_head
+from tmask_cache.transdarc.record import probe_seed
 
 
 @dataclass(frozen=True)

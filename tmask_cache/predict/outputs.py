@@ -8,8 +8,8 @@ from pathlib import Path
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from tmask_cache.files import no_formula, replacing, write_json
 from tmask_cache.predict.segments import Segment
+from tmask_cache.system.files import no_formula, replacing, write_json
 
 FORMAT_VERSION = 1
 _MOST_INCHES = 60

@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.videos import Video
-from tmask_cache.extract.decode import FrameReader
-from tmask_cache.extract.pixels import Picture, fitted_box, upright
-from tmask_cache.extract.timeline import Timeline
-from tmask_cache.files import replacing
 from tmask_cache.predict.outputs import class_colours
 from tmask_cache.predict.segments import Segment
-from tmask_cache.progress import progress
+from tmask_cache.system.files import replacing
+from tmask_cache.system.progress import progress
+from tmask_cache.video.decode import FrameReader
+from tmask_cache.video.pixels import Picture, fitted_box, upright
+from tmask_cache.video.timeline import Timeline
 
 # Small videos are enlarged, so that the label can be read.
 _LONG_SIDE = (480, 1920)

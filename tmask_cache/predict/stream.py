@@ -14,13 +14,13 @@ from torch import Tensor
 from tmask_cache.cache.index import make_keys
 from tmask_cache.cache.quantise import dequantise
 from tmask_cache.cache.videos import Video
+from tmask_cache.data.batches import Batch, Needs, measure_tokens, window_seeds
 from tmask_cache.errors import VideoError
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Feed
-from tmask_cache.hardware import to_device
 from tmask_cache.predict.windows import Slides
-from tmask_cache.resources import cores
-from tmask_cache.train.batches import Batch, Needs, measure_tokens, window_seeds
+from tmask_cache.system.hardware import to_device
+from tmask_cache.system.resources import cores
 from tmask_cache.train.heads import Head, needs_of
 from tmask_cache.train.inference import infer_batch
 

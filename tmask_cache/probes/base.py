@@ -40,6 +40,8 @@ class Clips:
     """[clips, frames, patches]: `inverse_norm(tokens)`, where the caller has it already."""
     seed: int = 0
     """For a probe that draws random numbers, as dropout does."""
+    scratch: bool = False
+    """Whether the probe may hold its `scratch_bytes`. Each pass's backward pass then comes before the next pass."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -71,6 +73,18 @@ class Probe(nn.Module):
 
     def embed(self, clips: Clips) -> Tensor:
         raise NotImplementedError
+
+    def clips_per_pass(self, tokens: int, device: torch.device, queries: int | None) -> int | None:
+        """The most clips of `tokens` tokens to embed at once, or None for a whole batch."""
+        return None
+
+    def clip_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device, queries: int | None) -> int:
+        """What each clip of a training pass takes at its peak, besides its tokens and the probe's weights."""
+        return 4 * 4 * shape.heads * shape.frames * shape.patches * self.reads_patches
+
+    def scratch_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device, queries: int | None) -> int:
+        """Further memory that makes training quicker, and that the probe can do without."""
+        return 0
 
     def forward(self, clips: Clips) -> Tensor:
         return self.classifier(self.embed(clips))

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from tmask_cache.errors import UserError
-from tmask_cache.files import digest
 from tmask_cache.probes.attentive import AttentiveProbe
 from tmask_cache.probes.base import Clips, Probe, Shape
 from tmask_cache.probes.linear import LinearProbe
 from tmask_cache.probes.self_attention import SelfAttentionProbe
 from tmask_cache.probes.step import StepProbe
 from tmask_cache.probes.tempo import TempoProbe
+from tmask_cache.system.files import digest
 
 BUILT_IN: dict[str, type[Probe]] = {
     "linear": LinearProbe,

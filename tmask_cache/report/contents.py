@@ -7,24 +7,24 @@ from pathlib import Path
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import DEFAULT, Manifest
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.report.ablations import ablations_section
-from tmask_cache.report.accuracy import accuracy_section
-from tmask_cache.report.classes import classes_section
-from tmask_cache.report.differences import differences_section
-from tmask_cache.report.document import Block, Chapter, Section
-from tmask_cache.report.embeddings import embeddings_section
 from tmask_cache.report.experiment import Experiment
-from tmask_cache.report.masks import masks_section, threshold_section
 from tmask_cache.report.methods import grouped
-from tmask_cache.report.page import write_report
-from tmask_cache.report.plots import house_style
-from tmask_cache.report.provenance import provenance_section, unused_table
-from tmask_cache.report.published import published_section
 from tmask_cache.report.records import sort_out
-from tmask_cache.report.shortcuts import shortcuts_section
-from tmask_cache.report.tasks import tasks_section
-from tmask_cache.report.transdarc import transdarc_section
-from tmask_cache.report.views import views_section
+from tmask_cache.report.render.document import Block, Chapter, Section
+from tmask_cache.report.render.page import write_report
+from tmask_cache.report.render.plots import house_style
+from tmask_cache.report.sections.ablations import ablations_section
+from tmask_cache.report.sections.accuracy import accuracy_section
+from tmask_cache.report.sections.classes import classes_section
+from tmask_cache.report.sections.differences import differences_section
+from tmask_cache.report.sections.embeddings import embeddings_section
+from tmask_cache.report.sections.masks import masks_section, threshold_section
+from tmask_cache.report.sections.provenance import provenance_section, unused_table
+from tmask_cache.report.sections.published import published_section
+from tmask_cache.report.sections.shortcuts import shortcuts_section
+from tmask_cache.report.sections.tasks import tasks_section
+from tmask_cache.report.sections.transdarc import transdarc_section
+from tmask_cache.report.sections.views import views_section
 from tmask_cache.runs.record import Run, list_runs
 from tmask_cache.workspace import Workspace
 

@@ -8,9 +8,9 @@ from statistics import fmean, stdev
 
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.report.components import fullness, recipe, switched_off
-from tmask_cache.report.document import Heading, Number
 from tmask_cache.report.methods import Method, gather, grouped, values_of
 from tmask_cache.report.outcomes import Outcomes
+from tmask_cache.report.render.document import Heading, Number
 from tmask_cache.runs.record import Run
 from tmask_cache.workspace import Workspace
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, TypeVar
 
-from tmask_cache.files import digest
 from tmask_cache.report.components import usual_values
 from tmask_cache.report.records import own_settings
 from tmask_cache.runs.record import Run
 from tmask_cache.runs.selection import TUNED, choose_on_validation
+from tmask_cache.system.files import digest
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

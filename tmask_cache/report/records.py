@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tmask_cache.errors import some
-from tmask_cache.files import digest
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.runs.record import Run
 from tmask_cache.settings import DataSettings
+from tmask_cache.system.files import digest
 
 # The cache's fingerprint stands for the first two. What the third did shows in the clips that were scored.
 _NOT_IDENTITY = ("cache", "backbone", "exclude_missing")

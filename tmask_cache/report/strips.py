@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tmask_cache.errors import UserError
-from tmask_cache.files import digest, replacing
 from tmask_cache.runs.record import Run
+from tmask_cache.system.files import digest, replacing
 from tmask_cache.workspace import Workspace
 
 

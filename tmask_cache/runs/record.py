@@ -14,10 +14,10 @@ from pydantic import Field
 from safetensors.numpy import load_file, save_file
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.files import PathLike, replacing, user_path
 from tmask_cache.runs.metrics import Scores
 from tmask_cache.runs.predictions import LeftOut, Results
 from tmask_cache.runs.stored import Record
+from tmask_cache.system.files import PathLike, replacing, user_path
 from tmask_cache.workspace import Workspace
 
 RECORD = "run.json"

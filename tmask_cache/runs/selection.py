@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from statistics import fmean
 
-from tmask_cache.files import digest
 from tmask_cache.runs.record import Run
 from tmask_cache.settings import ThresholdSettings
+from tmask_cache.system.files import digest
 
 TUNED = ("lr", "weight_decay", "delta", "tau", "calibration_lr", "calibration_weight_decay")
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, ConfigDict
 
 from tmask_cache.errors import UserError
-from tmask_cache.files import check_version, write_json
+from tmask_cache.system.files import check_version, write_json
 
 
 class Value(BaseModel):

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from tmask_cache.files import clear_partials
-from tmask_cache.hardware import DTYPES
+from tmask_cache.data.batches import Batches
+from tmask_cache.data.clips import Data
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe, probe_class
-from tmask_cache.progress import log
 from tmask_cache.runs.metrics import label_numbers
 from tmask_cache.runs.record import CHECKPOINT, PREDICTIONS, RECORD, WEIGHTS, Run, read_run, write_curve
-from tmask_cache.train.batches import Batches
-from tmask_cache.train.data import Data
+from tmask_cache.system.files import clear_partials
+from tmask_cache.system.hardware import DTYPES
+from tmask_cache.system.memory import Budget
+from tmask_cache.system.progress import log
 from tmask_cache.train.heads import Head, needs_of
 from tmask_cache.train.learner import Learner, save_tensors
 from tmask_cache.train.memory import clips_at_once, probe_bytes, working_bytes
 from tmask_cache.train.planning import Planned
 from tmask_cache.train.scoring import load_head, score_runs
-from tmask_cache.train.store import Room
 from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.train.trainer import Trainer
 
@@ -55,7 +55,7 @@ def execute(plans: Sequence[Planned], device: torch.device, memory_gb: float | N
     while pending:
         for group in sharing_batches(pending):
             shape = data_shape(group[0].data)
-            for some in _fitting(group, shape, Room.measure(device, memory_gb)):
+            for some in _fitting(group, shape, Budget.measure(device, memory_gb)):
                 with contextlib.ExitStack() as locks:
                     if own := [plan for plan in some if _lock(plan, locks) and not finished(plan)]:
                         _complete(own, shape, device, memory_gb)
@@ -90,13 +90,13 @@ def _lock(plan: Planned, locks: contextlib.ExitStack) -> bool:
     return True
 
 
-def _fitting(group: list[Planned], shape: Shape, room: Room) -> Iterator[list[Planned]]:
+def _fitting(group: list[Planned], shape: Shape, budget: Budget) -> Iterator[list[Planned]]:
     """Cut a group where its probes would take more than a third of the memory."""
-    clips = clips_at_once(shape, group[0].settings.batch_size, room)
+    clips = clips_at_once(shape, group[0].settings.batch_size, budget)
     sizes = {name: probe_bytes(build_probe(name, shape), shape, clips) for name in {p.settings.probe for p in group}}
     some: list[Planned] = []
     for plan in group:
-        if some and sum(sizes[other.settings.probe] for other in (*some, plan)) > room.on_device // 3:
+        if some and sum(sizes[other.settings.probe] for other in (*some, plan)) > budget.on_device // 3:
             yield some
             some = []
         some.append(plan)
@@ -105,18 +105,18 @@ def _fitting(group: list[Planned], shape: Shape, room: Room) -> Iterator[list[Pl
 
 def _complete(plans: list[Planned], shape: Shape, device: torch.device, memory_gb: float | None) -> None:
     if untrained := [plan for plan in plans if not (plan.folder / RECORD).exists()]:
-        _train(untrained, shape, Room.measure(device, memory_gb))
+        _train(untrained, shape, Budget.measure(device, memory_gb))
     for plan in plans:
         (plan.folder / CHECKPOINT).unlink(missing_ok=True)
     runs = [run for plan in plans if (run := read_run(plan.folder)).status == "done"]
     if runs:
         heads = [load_head(run, device) for run in runs]
-        score_runs(runs, heads, plans[0].data, plans[0].test, Room.measure(device, memory_gb))
+        score_runs(runs, heads, plans[0].data, plans[0].test, Budget.measure(device, memory_gb))
 
 
-def _train(plans: list[Planned], shape: Shape, room: Room) -> None:
+def _train(plans: list[Planned], shape: Shape, budget: Budget) -> None:
     """Leaves each run with its weights and a record that has no scores yet."""
-    data, settings, device = plans[0].data, plans[0].settings, room.device
+    data, settings, device = plans[0].data, plans[0].settings, budget.device
     labels = label_numbers(data.train.clips.labels, data.classes)
     learners = []
     for plan in plans:
@@ -124,10 +124,10 @@ def _train(plans: list[Planned], shape: Shape, room: Room) -> None:
         head = Head(build_probe(own.probe, shape, own.seed), own.mask, plan.tau, own.train_queries)
         learners.append(Learner(head, own, np.bincount(labels), device, plan.folder / CHECKPOINT))
     heads = [learner.head for learner in learners]
-    at_once = clips_at_once(shape, settings.batch_size, room) if heads[0].probe.reads_patches else settings.batch_size
-    room.reserve(working_bytes([head.probe for head in heads], shape, at_once, device))
+    at_once = clips_at_once(shape, settings.batch_size, budget) if heads[0].probe.reads_patches else settings.batch_size
+    budget.reserve(working_bytes([head.probe for head in heads], shape, at_once, device))
 
-    began, how = time.perf_counter(), (needs_of(heads), DTYPES[settings.precision], device, room)
+    began, how = time.perf_counter(), (needs_of(heads), DTYPES[settings.precision], device, budget)
     batches = Batches(data.cache, data.augmented(settings.augment, settings.flip), *how)
     for learner in learners:
         learner.seconds += time.perf_counter() - began

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tmask_cache.hardware import to_device
+from tmask_cache.data.batches import Batch, Needs
 from tmask_cache.probes.attentive import AttentiveProbe, embed_together
 from tmask_cache.probes.base import Clips, Probe
+from tmask_cache.system.hardware import to_device
 from tmask_cache.tmask.masks import random_mask, temporal_mask
 from tmask_cache.tmask.noise import seeded_noise
-from tmask_cache.train.batches import Batch, Needs
 
 TOKENS_PER_PASS = {"cpu": 8192, "mps": 4096, "cuda": 131072}
 """For probes that attend between tokens. It bounds their activations; on a CPU small passes are also the fastest.

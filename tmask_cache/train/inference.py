@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from tmask_cache.data.batches import Batch, Batches, Windows, window_seeds
+from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.runs.predictions import CLIP_COLUMNS, vector_column
-from tmask_cache.train.batches import Batch, Batches, Windows, window_seeds
-from tmask_cache.train.clip_set import ClipSet
 from tmask_cache.train.heads import TOKENS_PER_PASS, Head, masks_of, passes
 
 

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
 
-from tmask_cache.files import replacing
-from tmask_cache.progress import log
 from tmask_cache.runs.metrics import score
 from tmask_cache.settings import ProbeSettings
+from tmask_cache.system.files import replacing
+from tmask_cache.system.progress import log
 from tmask_cache.train.heads import Head
 from tmask_cache.train.optimiser import AdamW
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from tmask_cache.probes.base import Probe, Shape
+from tmask_cache.system.memory import Budget
 from tmask_cache.train.heads import TOKENS_PER_PASS
-from tmask_cache.train.store import Room
 
 _MOST_BATCH_BYTES = 512 * 2**20
 # Per token value of a batch: the tokens in float32 at most, and the stored ones of the batches fetched ahead.
@@ -17,11 +17,12 @@ _ACTIVATION_BYTES_PER_VALUE = 120
 _COPIES_OF_WEIGHTS = 6
 
 
-def clips_at_once(shape: Shape, batch_size: int, room: Room) -> int:
+def clips_at_once(shape: Shape, batch_size: int, budget: Budget) -> int:
     """A whole batch, unless it is very large or memory very small: then gradients are accumulated."""
     values = shape.frames * shape.patches * shape.dim
     return max(
-        1, min(batch_size, _MOST_BATCH_BYTES // (4 * values), room.on_device // 2 // (_BATCH_BYTES_PER_VALUE * values))
+        1,
+        min(batch_size, _MOST_BATCH_BYTES // (4 * values), budget.on_device // 2 // (_BATCH_BYTES_PER_VALUE * values)),
     )
 
 

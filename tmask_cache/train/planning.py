@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from tmask_cache.files import digest
-from tmask_cache.hardware import training_precision
+from tmask_cache.data.clips import Data, PartClips
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.probes.catalogue import code_digest, probe_class
 from tmask_cache.runs.thresholds import Threshold
 from tmask_cache.settings import DataSettings, ProbeSettings
-from tmask_cache.train.data import Data, PartClips
+from tmask_cache.system.files import digest
+from tmask_cache.system.hardware import training_precision
 from tmask_cache.train.thresholds import current_threshold
 from tmask_cache.workspace import Workspace
 
@@ -37,7 +37,11 @@ class Planned:
     @cached_property
     def folder(self) -> Path:
         settings, data = self.settings, self.data
-        identity = [settings.model_dump(exclude=NOT_IDENTITY), data.cache.identity.fingerprint, data.training_digest]
+        identity = [
+            settings.model_dump(exclude={*NOT_IDENTITY, "layer"}),
+            data.cache.identity.fingerprint,
+            data.training_digest,
+        ]
         probe = folder_word(settings.probe)
         return (
             data.workspace.runs

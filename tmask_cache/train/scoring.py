@@ -11,24 +11,24 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from tmask_cache.data.batches import Batches
+from tmask_cache.data.clip_set import ClipSet
+from tmask_cache.data.clips import Data, PartClips
 from tmask_cache.errors import UserError
-from tmask_cache.hardware import DTYPES
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe
-from tmask_cache.progress import progress
-from tmask_cache.runs.calibration import probe_seed
 from tmask_cache.runs.metrics import label_numbers, score
 from tmask_cache.runs.predictions import Results, summarise
 from tmask_cache.runs.record import WEIGHTS, Run, now
-from tmask_cache.train.batches import Batches
-from tmask_cache.train.clip_set import ClipSet
-from tmask_cache.train.data import Data, PartClips
+from tmask_cache.system.hardware import DTYPES
+from tmask_cache.system.memory import Budget
+from tmask_cache.system.progress import progress
 from tmask_cache.train.heads import Head, needs_of
 from tmask_cache.train.inference import Outputs, infer
 from tmask_cache.train.learner import cross_entropy
 from tmask_cache.train.memory import clips_at_once
-from tmask_cache.train.store import Room
 from tmask_cache.transdarc.head import CalibratedClassifier
+from tmask_cache.transdarc.record import probe_seed
 from tmask_cache.transdarc.settings import PREFIX
 
 
@@ -76,12 +76,12 @@ def load_head(run: Run, device: torch.device) -> Head:
 
 
 def apply_heads(
-    runs: Sequence[Run], heads: Sequence[Head], data: Data, clips: ClipSet, room: Room, variant: int = 0
+    runs: Sequence[Run], heads: Sequence[Head], data: Data, clips: ClipSet, budget: Budget, variant: int = 0
 ) -> list[Outputs]:
     """Outputs for at least one clip, of runs that share their batches."""
     settings = runs[0].settings
-    batches = Batches(data.cache, clips, needs_of(heads), DTYPES[settings["precision"]], room.device)
-    at_once = clips_at_once(run_shape(runs[0]), settings["batch_size"], room)
+    batches = Batches(data.cache, clips, needs_of(heads), DTYPES[settings["precision"]], budget.device)
+    at_once = clips_at_once(run_shape(runs[0]), settings["batch_size"], budget)
     with progress("Scoring", len(clips), "clips") as advance:
         outputs = infer(heads, batches, probe_seed(runs[0]), at_once, variant=variant, advance=advance)
     return [_per_clip(head, own) for head, own in zip(heads, outputs, strict=True)]
@@ -122,9 +122,9 @@ def record_scores(run: Run, data: Data, test: PartClips, on_val: Outputs | None,
     return run
 
 
-def score_runs(runs: Sequence[Run], heads: Sequence[Head], data: Data, test: PartClips, room: Room) -> list[Run]:
+def score_runs(runs: Sequence[Run], heads: Sequence[Head], data: Data, test: PartClips, budget: Budget) -> list[Run]:
     on_val, on_test = (
-        apply_heads(runs, heads, data, clips, room) if len(clips) else [None] * len(runs)
+        apply_heads(runs, heads, data, clips, budget) if len(clips) else [None] * len(runs)
         for clips in (data.val.clips, test.clips)
     )
     return [record_scores(run, data, test, *outputs) for run, *outputs in zip(runs, on_val, on_test, strict=True)]

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 
 from tmask_cache.cache.quantise import dequantise
+from tmask_cache.data.clip_set import ClipSet
+from tmask_cache.data.clips import Data
 from tmask_cache.errors import UserError
-from tmask_cache.files import digest
-from tmask_cache.progress import log, progress
 from tmask_cache.runs.thresholds import Convergence, Threshold, list_thresholds
 from tmask_cache.settings import ThresholdSettings
+from tmask_cache.system.files import digest
+from tmask_cache.system.progress import log, progress
 from tmask_cache.tmask.distance import token_distances
 from tmask_cache.tmask.masks import masked_share, temporal_mask
 from tmask_cache.tmask.threshold import distance_mode, kl_divergence
-from tmask_cache.train.clip_set import ClipSet
-from tmask_cache.train.data import Data
 
 HISTOGRAM_BINS = 100
 SURVEY_SIZES = (1, 2, 5, 10, 20, 50, 100, 200, 500)

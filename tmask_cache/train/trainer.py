@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from tmask_cache.hardware import to_device
-from tmask_cache.progress import log, progress
-from tmask_cache.train.batches import Batch, Batches, Windows
-from tmask_cache.train.clip_set import ClipSet
+from tmask_cache.data.batches import Batch, Batches, Windows
+from tmask_cache.data.clip_set import ClipSet
+from tmask_cache.system.hardware import to_device
+from tmask_cache.system.progress import log, progress
 from tmask_cache.train.heads import TOKENS_PER_PASS, masks_of, passes
 from tmask_cache.train.inference import infer
 from tmask_cache.train.learner import Learner

@@ -1,0 +1,1 @@
+"""Frozen models by name, with one file for each library."""

@@ -1,0 +1,26 @@
+"""The settings that tell one cache from another."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tmask_cache.settings import Fit, Settings
+
+MAX_IMAGE_SIZE = 2048
+
+
+class Encoding(Settings):
+    """How frames become stored tokens. Each combination has a cache of its own."""
+
+    backbone: str = Field(
+        default="dinov2-base",
+        description="dinov2-small, -base or -large (add -reg for registers), clip-vit-b16, hf:ID, "
+        "open_clip:NAME:PRETRAINED or a folder.",
+    )
+    layer: int | None = Field(default=None, ge=1, description="Stop after this block, from 1. Default: the last.")
+    image_size: int = Field(default=224, ge=14, le=MAX_IMAGE_SIZE, description="Side of the model's input, in pixels.")
+    fit: Fit = Field(default="crop", description="How a frame becomes square.")
+    storage: Literal["uint8", "float16"] = Field(default="uint8", description="Type of the stored patch tokens.")
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        default="auto", description="Type of the backbone's matrix products."
+    )

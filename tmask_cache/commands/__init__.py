@@ -1,0 +1,1 @@
+"""One file for each command that has no folder of its own."""

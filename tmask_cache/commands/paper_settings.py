@@ -1,0 +1,50 @@
+"""The settings of `paper`. Those that `extract` and `train-probe` also have are theirs, defaults included."""
+
+from copy import copy
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tmask_cache.cache.settings import Encoding
+from tmask_cache.errors import UserError
+from tmask_cache.settings import Fit, Names, ProbeSettings, Sampling, Settings, Task
+
+BACKBONES = ("dinov2-base", "clip-vit-b16")
+PIPELINES = ("probes", "tau", "delta", "masking")
+QUICK = {"train_queries": 256, "epochs": 20}
+
+
+def _as_in(kind: type[Settings], name: str) -> Any:
+    return copy(kind.model_fields[name])
+
+
+class StudySettings(Sampling, Task):
+    """What the study extracts and trains."""
+
+    backbone: Names = Field(default=(), description=f"Repeatable. Default: {' and '.join(BACKBONES)}.")
+    pipeline: Names = Field(
+        default=(),
+        description=f"Run these on every backbone; repeatable. Default: {', '.join(PIPELINES)} on the first backbone, "
+        f"and {PIPELINES[0]} on the others.",
+    )
+    quick: bool = Field(
+        default=False,
+        description=f"A first answer sooner: {QUICK['train_queries']} sampled queries and {QUICK['epochs']} epochs.",
+    )
+    all_splits: bool = Field(default=False, description="Run every split of the task.")
+    image_size: int = _as_in(Encoding, "image_size")
+    fit: Fit = _as_in(Encoding, "fit")
+    storage: Literal["uint8", "float16"] = _as_in(Encoding, "storage")
+    train_view: Names = _as_in(ProbeSettings, "train_view")
+    min_frames: int = _as_in(ProbeSettings, "min_frames")
+    exclude_missing: bool = _as_in(ProbeSettings, "exclude_missing")
+    epochs: int = _as_in(ProbeSettings, "epochs")
+    batch_size: int = _as_in(ProbeSettings, "batch_size")
+    train_queries: int | None = _as_in(ProbeSettings, "train_queries")
+    balance: bool = _as_in(ProbeSettings, "balance")
+
+    @model_validator(mode="after")
+    def _one_choice_of_splits(self) -> Self:
+        if self.all_splits and self.split is not None:
+            raise UserError(f"Both --all-splits and --split {self.split} are given. Give one of them.")
+        return self

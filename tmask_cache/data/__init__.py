@@ -1,0 +1,1 @@
+"""Choosing clips, and turning them into batches."""

@@ -1,0 +1,79 @@
+"""Clips resolved against a cache: their frames, and the rows that hold them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tmask_cache.cache.index import make_keys
+from tmask_cache.cache.reader import TokenCache
+from tmask_cache.manifest.sampling import Pools, ranges, sample_clips, variant_numbers
+from tmask_cache.settings import Sampling
+from tmask_cache.system.files import digest
+
+
+@dataclass(frozen=True)
+class ClipSet:
+    table: pa.Table
+    """Manifest rows, with `start_frame` and `end_frame` resolved."""
+    videos: np.ndarray
+    pools: Pools
+    rows: np.ndarray
+    """[variants, positions]: where the cache holds each entry of the pools, or -1. Variant 0 is the plain video."""
+    trimmed: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.table["start_frame"].to_numpy()
+
+    @property
+    def ends(self) -> np.ndarray:
+        return self.table["end_frame"].to_numpy()
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return self.table["label"].to_pylist()
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content, so that it survives a move or a renaming."""
+        return digest([self.videos.tolist(), self.starts.tolist(), self.ends.tolist(), self.labels])
+
+    def take(self, clips: np.ndarray) -> "ClipSet":
+        positions = ranges(self.pools.firsts[clips], self.pools.sizes[clips])
+        table, pools = self.table.take(clips), self.pools.take(clips)
+        return ClipSet(table, self.videos[clips], pools, self.rows[:, positions], self.trimmed[clips])
+
+    def cached_frames(self, training: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Per clip: how many frames it needs, and how many of them the cache holds."""
+        needed = self.pools.needed(training)
+        clip = np.repeat(np.arange(len(self)), self.pools.sizes)[needed]
+        held = (self.rows[:, needed] >= 0).all(0)
+        return np.bincount(clip, minlength=len(self)), np.bincount(clip[held], minlength=len(self))
+
+    def with_variants(self, cache: TokenCache, count: int, flip: bool) -> "ClipSet":
+        rows, sizes = [self.rows[0]], self.pools.sizes
+        for number in range(1, count + 1):
+            variants = variant_numbers(self.videos, self.starts, self.ends, number, flip)
+            rows.append(
+                cache.index.rows(make_keys(self.videos.repeat(sizes), variants.repeat(sizes), self.pools.frames))
+            )
+        return replace(self, rows=np.stack(rows))
+
+
+def locate_clips(clips: pa.Table, cache: TokenCache, sampling: Sampling) -> tuple[ClipSet, dict[int, str]]:
+    """Resolve those manifest rows whose videos the cache knows. Also returns which lie outside their video, and why."""
+    clips = clips.filter(pc.is_in(clips["video"], pa.array(list(cache.videos), pa.string())))
+    names = clips["video"].to_pylist()
+    known = {name: cache.videos[name] for name in set(names)}
+    spans, pools = sample_clips(clips, {name: video.microseconds for name, video in known.items()}, sampling)
+    videos = np.array([known[name].id for name in names], np.int64)
+    for column, values in (("start_frame", spans.starts), ("end_frame", spans.ends)):
+        clips = clips.set_column(clips.schema.get_field_index(column), column, pa.array(values))
+    rows = cache.index.rows(make_keys(videos.repeat(pools.sizes), 0, pools.frames))
+    return ClipSet(clips, videos, pools, rows[None], spans.trimmed), spans.faults

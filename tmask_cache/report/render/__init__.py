@@ -1,0 +1,1 @@
+"""Tables and figures as HTML, CSV, LaTeX and PDF."""

@@ -1,0 +1,56 @@
+"""Writing a report: one page that needs no other file, and each table and figure by itself."""
+
+import base64
+import re
+from pathlib import Path
+
+import jinja2
+
+from tmask_cache.report.render.document import Chapter, Plot, Table
+from tmask_cache.report.render.plots import saved
+from tmask_cache.report.render.tables import as_csv, as_latex, layout, shown
+from tmask_cache.system.files import replacing, write_json
+
+PAGE = "report.html"
+_LISTING = ".report-files.json"
+_COMMAND = re.compile(r"`(tmask-cache [^`]*)`")
+_OWN_FILE = re.compile(r"(?:tables|figures)/[\w-]+\.(?:csv|tex|pdf)")
+
+
+def write_report(folder: Path, title: str, notices: list[str], chapters: list[Chapter]) -> list[Path]:
+    """Returns the files, the page first. Those of an earlier report that this one lacks are removed, and no others."""
+    files: dict[str, bytes] = {}
+    images = {}
+    for chapter in chapters:
+        for block in (block for section in chapter.sections for block in section.blocks):
+            if isinstance(block, Table):
+                name = chapter.prefix + block.name
+                files[f"tables/{name}.csv"] = as_csv(block).encode()
+                files[f"tables/{name}.tex"] = as_latex(block, name).encode()
+            elif isinstance(block, Plot):
+                name = chapter.prefix + block.name
+                svg, files[f"figures/{name}.pdf"] = saved(block.figure)
+                images[name] = base64.b64encode(svg).decode()
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tmask_cache.report.render", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"layout": layout, "shown": shown, "around_commands": _COMMAND.split}
+    environment.tests["table"] = lambda block: isinstance(block, Table)
+    page = environment.get_template("page.html.j2").render(
+        title=title, notices=notices, chapters=chapters, images=images
+    )
+    files = {PAGE: page.encode(), **files}
+
+    listing = folder / _LISTING
+    earlier = _OWN_FILE.findall(listing.read_text(encoding="utf-8")) if listing.exists() else []
+    for name, content in files.items():
+        with replacing(folder / name) as partial:
+            partial.write_bytes(content)
+    for name in set(earlier) - set(files):
+        (folder / name).unlink(missing_ok=True)
+    write_json(listing, list(files))
+    return [folder / name for name in files]

@@ -1,0 +1,94 @@
+"""How far each probe's embeddings still cluster by camera: silhouette scores and t-SNE."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.metrics import silhouette_score
+
+from tmask_cache.report.experiment import Experiment, accuracy
+from tmask_cache.report.methods import Method
+from tmask_cache.report.outcomes import scored_clips
+from tmask_cache.report.render.document import Block, Cell, Number, Plot, Table
+from tmask_cache.report.render.tsne import CAVEAT, FEWEST_POINTS, MOST_POINTS, Map, map_figure, tsne
+from tmask_cache.report.sections.classes import training_counts
+from tmask_cache.runs.predictions import vectors
+from tmask_cache.system.progress import progress
+
+SILHOUETTE_CLIPS = 3000
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """Test clips in a seeded random order, so that the first few are a sample."""
+
+    vectors: np.ndarray
+    views: np.ndarray
+    labels: np.ndarray
+
+
+def silhouette(embeddings: np.ndarray, groups: np.ndarray) -> float | None:
+    """Euclidean. None where it is not defined: with one group, or one clip in each."""
+    return float(silhouette_score(embeddings, groups)) if 1 < len(set(groups)) < len(groups) else None
+
+
+def _name(method: Method) -> str:
+    linear = method.first.kind == "probe" and method.first.settings["probe"] == "linear"
+    return method.name.replace("Linear", "Raw backbone", 1) if linear else method.name
+
+
+def _embedded(experiment: Experiment, method: Method, views: Sequence[str]) -> Embedded | None:
+    if method.first.kind == "calibrated" and method.first.cache_fingerprint:
+        return None  # Its embeddings are its base probe's.
+    table, own = scored_clips(method.first), experiment.outcomes(method.first)
+    if "embedding" not in table.column_names or not set(views) <= set(own.views):
+        return None
+    chosen = np.random.default_rng(0).permutation(np.flatnonzero(own.within(views)))[:SILHOUETTE_CLIPS]
+    return Embedded(vectors(table, "embedding")[chosen], own.views[chosen], own.labels[chosen])
+
+
+def embeddings_section(experiment: Experiment) -> Iterator[Block]:
+    views = [view for scope in experiment.scopes for view in scope.views]
+    drawn = [method for methods in experiment.featured for method in methods]
+    rows: list[list[Cell]] = []
+    maps: dict[Method, dict[str, Map]] = {}
+    with progress("Mapping embeddings", len(experiment.headline), "methods") as advance:
+        for method in experiment.headline:
+            if own := _embedded(experiment, method, views):
+                scores = (silhouette(own.vectors, groups) for groups in (own.views, own.labels))
+                top1 = accuracy([method.first], experiment.cross, "top1")
+                cells = (None if score is None else Number(score, digits=4) for score in scores)
+                rows.append([method.setup, _name(method), *cells, top1])
+                if method in drawn and len(own.views) >= FEWEST_POINTS:
+                    points = tsne(own.vectors[:MOST_POINTS])
+                    series = {"view": own.views, "class": own.labels}
+                    maps[method] = {by: Map(points, names[:MOST_POINTS]) for by, names in series.items()}
+            advance(1)
+    if not rows:
+        yield "No run has stored embeddings for all views."
+        return
+    yield Table(
+        "silhouette",
+        "Silhouette scores",
+        "By view, lower means that the cameras overlap more; by class, higher means that the classes lie apart. "
+        f"Euclidean, on up to {SILHOUETTE_CLIPS:,} test clips of each method's first split and seed. The raw "
+        "backbone is what the linear probe reads: the CLS and mean patch tokens, averaged over frames.",
+        ["Setup", "Embedding", ("Silhouette", "By view"), ("Silhouette", "By class"), "Cross-view top-1"],
+        rows,
+    )
+    if len(views) < 2:
+        yield "With one view there is no silhouette score or t-SNE by view."
+    if not any(str(row[1]).startswith("Raw backbone") for row in rows):
+        yield "For the raw backbone's row, run `tmask-cache train-probe --probe linear`."
+    colourings = {"view": views, "class": list(training_counts(experiment))}
+    for number, methods in enumerate(experiment.featured, 1):
+        for by, names in colourings.items():
+            shown = {_name(method): maps[method][by] for method in methods if method in maps}
+            if shown and len(names) > 1:
+                yield Plot(
+                    f"tsne-by-{by}-{number}",
+                    f"t-SNE by {by}: {methods[0].setup}",
+                    f"{max(len(own.points) for own in shown.values()):,} test clips of the first split and seed. "
+                    + CAVEAT,
+                    map_figure(shown, names),
+                )

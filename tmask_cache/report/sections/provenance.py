@@ -1,0 +1,86 @@
+"""How each figure was made, and which runs were left out."""
+
+from collections.abc import Iterator, Sequence
+
+from tmask_cache.report.experiment import Experiment
+from tmask_cache.report.methods import Method, grouped, in_order, listed
+from tmask_cache.report.render.document import Block, Cell, Number, Table
+from tmask_cache.runs.record import Run
+from tmask_cache.runs.selection import TUNED
+
+
+def provenance_section(experiment: Experiment) -> Iterator[Block]:
+    setups = grouped(experiment.methods, lambda method: method.setup)
+    if excluded := [(setup, *row) for setup, methods in setups.items() for row in _excluded(methods)]:
+        columns = ["Setup", "Split", "Part", "View", "Clips"]
+        yield Table("excluded-clips", "Clips not used as annotated", "By setup.", columns, excluded)
+    else:
+        yield "No clip was left out or trimmed."
+    yield Table(
+        "settings",
+        "Settings, caches and versions",
+        "Every value that occurs among a setup's runs.",
+        ["Setup", "Name", "Value"],
+        [[setup, *row] for setup, methods in setups.items() for row in _facts(methods)],
+        folded=True,
+    )
+    yield Table(
+        "runs",
+        "Runs",
+        "Validation is balanced accuracy in percent. Chosen runs have their method's best values on validation clips.",
+        ["Method", "Run", "Split", "Seed", "Tuned values", "tau", "Epoch kept", "Validation", "Chosen"],
+        [_run_row(method, run) for method in experiment.methods for run in in_order(method.candidates)],
+        folded=True,
+    )
+
+
+def _run_row(method: Method, run: Run) -> list[Cell]:
+    tuned = [f"{name} {listed(run.settings[name])}" for name in TUNED if run.settings.get(name) is not None]
+    return [
+        method.title,
+        run.name,
+        run.settings["split"],
+        run.settings["seed"],
+        ", ".join(tuned) or None,
+        None if run.tau is None else Number(run.tau, digits=4),
+        run.best_epoch,
+        Number(run.validation.balanced) if run.validation else None,
+        "yes" if any(run is chosen for chosen in method.runs) else "no",
+    ]
+
+
+def _facts(methods: list[Method]) -> Iterator[list[str]]:
+    facts: dict[str, dict[str, None]] = {}
+    for run in (run for method in methods for run in method.candidates):
+        own = {**run.settings, "cache fingerprint": run.cache_fingerprint, "device": run.device}
+        own |= {f"cache {name}": value for name, value in (run.cache_identity or {}).items()}
+        own |= {f"{name} version": value for name, value in run.versions.items()}
+        for name, value in own.items():
+            if value is not None:
+                facts.setdefault(name, {})[listed(value)] = None
+    yield from ([name, "; ".join(values)] for name, values in facts.items())
+
+
+def _excluded(methods: list[Method]) -> list[tuple[int, str, str, str]]:
+    found = set()
+    for run in (run for method in methods for run in method.runs):
+        assert run.test
+        entries = [(part, listed(run.settings["train_view"]), own.summary()) for part, own in run.left_out.items()]
+        entries += [("test", view, "none was available, so the view is not scored") for view in run.test.skipped_views]
+        for view, own in run.test.views.items():
+            entries.append(("test", view, own.left_out.summary()))
+            if own.unknown_labels:
+                entries.append(("test", view, f"{own.unknown_labels:,} of a class unseen in training count as errors"))
+        found |= {(run.settings["split"], *entry) for entry in entries if entry[-1]}
+    return sorted(found)
+
+
+def unused_table(unused: Sequence[tuple[Run, str]]) -> Table:
+    return Table(
+        "unused-runs",
+        "Runs that are in no table",
+        "They are still in the workspace.",
+        ["Run", "Task", "Split", "Reason"],
+        [[run.name, run.settings["task"], run.settings["split"], reason] for run, reason in unused],
+        grouped=False,
+    )

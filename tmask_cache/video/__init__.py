@@ -1,0 +1,1 @@
+"""Exact frames from video files and folders of images."""

@@ -32,6 +32,8 @@ class Rig:
     repeats: int
     small: bool = False
     """Toy sizes. They show that the benchmark runs, and nothing about speed."""
+    quick: bool = False
+    """Real sizes, but only the rows that show whether a GPU is well used."""
 
     def seconds(self, work: Callable[[], object]) -> float:
         synchronise(self.device)
@@ -49,4 +51,4 @@ class Rig:
     def in_turn(self, rates: Sequence[Rate]) -> list[float]:
         """Medians. The contenders take turns, so that a slow spell of the machine falls on all of them."""
         rounds = [[rate() for rate in rates] for _ in range(self.repeats)]
-        return [statistics.median(own) for own in zip(*rounds, strict=True)]
+        return [statistics.median(measured) for measured in zip(*rounds, strict=True)]

@@ -37,6 +37,12 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
+def native_precision(precision: str, device: torch.device) -> str:
+    """A 16-bit type that the device would only emulate gives way to float32, which is then faster and no less exact."""
+    native = {"float32": True, "bfloat16": has_bfloat16(device), "float16": device.type != "cpu"}
+    return precision if native[precision] else "float32"
+
+
 def training_precision(asked: str, device: torch.device) -> str:
     if asked != "auto":
         return asked

@@ -35,7 +35,7 @@ SCHEMA = pa.schema(
 )
 
 
-class LeftOut(NamedTuple):
+class EmptyRows(NamedTuple):
     """How many annotation rows of one part held no frames."""
 
     task: str
@@ -55,11 +55,19 @@ class Manifest:
     default_task: str = DEFAULT
     default_views: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    left_out: tuple[LeftOut, ...] = ()
+    left_out: tuple[EmptyRows, ...] = ()
     poses: dict[str, Pose] = field(default_factory=dict)
     view_aliases: dict[str, str] = field(default_factory=dict)
     source: Path | None = None
     """The file or folder that was imported."""
+    video_fps: float | None = None
+    """The rate of those videos and image folders that state none."""
+    default_train_view: str | None = None
+    """The view to train on when none is named, if it has training clips."""
+    absent_views: tuple[str, ...] = ()
+    """Views that the dataset is known to have, and that were not imported."""
+    separate_downloads: bool = False
+    """Whether each view's videos are a download of their own, so that a user may lack whole views."""
 
     @cached_property
     def tasks(self) -> list[str]:

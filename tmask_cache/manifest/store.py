@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import SCHEMA, LeftOut, Manifest, video_path
+from tmask_cache.manifest.clips import SCHEMA, EmptyRows, Manifest, video_path
+from tmask_cache.manifest.importers.driveact import with_particulars
 from tmask_cache.manifest.poses import Pose
 from tmask_cache.system.files import check_version, digest, replacing
 from tmask_cache.workspace import Workspace
@@ -41,18 +42,20 @@ def load_manifest(workspace: Workspace) -> Manifest:
             "cached tokens are kept."
         ) from None
     place = _where_now(workspace, about["root"], table["video"])
-    return Manifest(
+    manifest = Manifest(
         table=table,
         kind=about["kind"],
         root=_path(workspace, about["root"], place),
         default_task=about["default_task"],
         default_views=tuple(about["default_views"]),
         notes=tuple(about["notes"]),
-        left_out=tuple(LeftOut(**entry) for entry in about["left_out"]),
+        left_out=tuple(EmptyRows(**entry) for entry in about["left_out"]),
         poses={view: Pose.from_json(pose) for view, pose in about["poses"].items()},
         view_aliases=about["view_aliases"],
         source=about["source"] and _path(workspace, about["source"], place),
+        video_fps=about.get("video_fps"),
     )
+    return with_particulars(manifest)
 
 
 def save_manifest(workspace: Workspace, manifest: Manifest, replace: bool = False) -> list[str]:
@@ -64,6 +67,7 @@ def save_manifest(workspace: Workspace, manifest: Manifest, replace: bool = Fals
         "rows": len(manifest.table),
         "root": _both_ways(workspace, manifest.root),
         "source": manifest.source and _both_ways(workspace, manifest.source),
+        "video_fps": manifest.video_fps,
         "default_task": manifest.default_task,
         "default_views": manifest.default_views,
         "view_aliases": manifest.view_aliases,

@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import SCHEMA, LeftOut, distinct
+from tmask_cache.manifest.clips import SCHEMA, EmptyRows, Manifest, distinct
 from tmask_cache.manifest.draft import draft
 from tmask_cache.manifest.poses import Pose, mean_pose, read_calibration
 from tmask_cache.manifest.sheet import read_sheet
@@ -63,6 +63,17 @@ class Tree:
     """From `vp1/run.ids_1.mp4` to its path below the root; calibration files too."""
 
 
+def with_particulars(manifest: Manifest) -> Manifest:
+    """Add what is known of the cameras. The papers' training view is also the default in a user's own table."""
+    home, official = CAMERAS[0].view, manifest.kind == "driveact"
+    return replace(
+        manifest,
+        default_train_view=home if home in manifest.views else None,
+        absent_views=tuple(camera.view for camera in CAMERAS if official and camera.view not in manifest.views),
+        separate_downloads=official,
+    )
+
+
 def scan(root: Path) -> Tree:
     tree = Tree(root)
     seen = set()
@@ -89,7 +100,7 @@ def scan(root: Path) -> Tree:
     return tree
 
 
-def read_annotations(tree: Tree) -> tuple[pa.Table, tuple[LeftOut, ...], list[str]]:
+def read_annotations(tree: Tree) -> tuple[pa.Table, tuple[EmptyRows, ...], list[str]]:
     """Every clip of every split file, the rows without frames, and notes."""
     if not tree.annotations:
         found = "Drive&Act videos but no annotations" if tree.recordings else "no Drive&Act annotations"
@@ -113,7 +124,7 @@ def read_annotations(tree: Tree) -> tuple[pa.Table, tuple[LeftOut, ...], list[st
     for key in sorted(pieces, key=lambda key: (TASKS.index(key[0]), key[1], views.index(key[2]), PARTS.index(key[3]))):
         kept.append(pieces[key].filter(pc.greater(pieces[key]["end_frame"], pieces[key]["start_frame"])))
         if count := len(pieces[key]) - len(kept[-1]):
-            left_out.append(LeftOut(*key, count))
+            left_out.append(EmptyRows(*key, count))
     clips = pa.concat_tables(kept)
     if not len(clips):
         raise UserError(f"No annotation in {tree.root} has frame_end above frame_start. Unpack the annotations again.")
@@ -152,7 +163,7 @@ def _read_file(tree: Tree, level: str, split: int, part: str, path: Path) -> Ite
             yield task, view, clips.filter(pc.equal(named.field("suffix"), suffix))
 
 
-def _left_out_notes(left_out: list[LeftOut]) -> Iterator[str]:
+def _left_out_notes(left_out: list[EmptyRows]) -> Iterator[str]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for entry in left_out:
         if entry.task in LEVELS:

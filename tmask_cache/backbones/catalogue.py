@@ -1,10 +1,12 @@
 """Frozen image models by name. This module owns transformers and open_clip."""
 
+import contextlib
+import functools
 import hashlib
 import inspect
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.identity import Identity, layer_name
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError, some
 from tmask_cache.system.files import digest, user_path
@@ -33,14 +35,39 @@ _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.
 class Backbone:
     name: str
     model: nn.Module
-    run: Callable[[Tensor], Tensor]
+    whole: Callable[[Tensor], Tensor]
     """Normalised images to the last block's tokens after the final LayerNorm: any CLS and registers, then patches."""
+    layers: nn.ModuleList
+    norm: nn.Module
     patch_size: int
     dim: int
     mean: list[float]
     std: list[float]
     architecture: str
     """What decides the output besides the weights."""
+
+    @property
+    def blocks(self) -> int:
+        return len(self.layers)
+
+    @functools.cached_property
+    def weights(self) -> str:
+        return _weights_digest(self.model)
+
+    def run(self, images: Tensor, blocks: Sequence[int]) -> list[Tensor]:
+        """The tokens of these blocks, from one pass that stops after the deepest."""
+        found: dict[int, Tensor] = {}
+
+        def keep(block: int, module: nn.Module, given: Any, output: Any) -> None:
+            found[block] = self.norm(output[0] if isinstance(output, tuple) else output)
+            if block == max(blocks):
+                raise StopIteration
+
+        with contextlib.ExitStack() as hooks, contextlib.suppress(StopIteration):
+            for block in set(blocks) - {self.blocks}:
+                hooks.enter_context(self.layers[block - 1].register_forward_hook(functools.partial(keep, block)))
+            found[self.blocks] = self.whole(images)
+        return [found[block] for block in blocks]
 
     def identity(self, encoding: Encoding) -> Identity:
         """`encoding` has a resolved precision."""
@@ -50,11 +77,17 @@ class Backbone:
                 f"{self.name} cuts images into patches of {self.patch_size} pixels, and the image size "
                 f"{encoding.image_size} is no multiple of that. Try --image-size {(side + 1) * self.patch_size}."
             )
+        if (encoding.layer or 1) > self.blocks:
+            raise UserError(
+                f"{self.name} has {self.blocks} blocks, so there is no layer {encoding.layer}. "
+                f"Give --layer a number from 1 to {self.blocks}."
+            )
         return Identity(
             **encoding.model_dump(exclude={"layer"}),
-            weights=_weights_digest(self.model),
+            weights=self.weights,
             architecture=self.architecture,
-            layer="last block, after the final LayerNorm",
+            layer=layer_name(encoding.layer, self.blocks),
+            blocks=self.blocks,
             mean=self.mean,
             std=self.std,
             preprocessing=PREPROCESSING_VERSION,
@@ -122,6 +155,8 @@ def from_transformers(name: str, source: str) -> Backbone:
         name,
         model,
         lambda images: final(model(pixel_values=images, **options).last_hidden_state),
+        next(m for m in model.modules() if isinstance(m, nn.ModuleList) and len(m) == config.num_hidden_layers),
+        next(getattr(model, key) for key in ("layernorm", "post_layernorm", "norm", "rms_norm") if hasattr(model, key)),
         config.patch_size,
         config.hidden_size,
         preprocessor["image_mean"],
@@ -172,6 +207,8 @@ def _from_open_clip(name: str, source: str, image_size: int) -> Backbone:
         name,
         model,
         run,
+        model.transformer.resblocks,
+        model.ln_post,
         model.patch_size[0],
         model.conv1.out_channels,
         list(model.preprocess_cfg["mean"]),

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,8 +23,14 @@ _TOKENS_PER_BATCH = {"cpu": 1024, "mps": 8192, "cuda": 65536}
 
 
 class Encoder:
-    def __init__(self, backbone: Backbone, identity: Identity, device: torch.device) -> None:
-        self.identity, self.device = identity, device
+    """Its identities are of one backbone and differ only in layer, so one pass serves them all."""
+
+    def __init__(self, backbone: Backbone, identities: Identity | Sequence[Identity], device: torch.device) -> None:
+        self.identities, self.device = _listed(identities), device
+        self.identity = identity = self.identities[0]
+        if len({replace(other, layer="").fingerprint for other in self.identities}) > 1:
+            raise ValueError("The identities of one encoder may differ only in their layer.")
+        self._blocks = [other.early_block or backbone.blocks for other in self.identities]
         self._backbone = backbone
         backbone.model.to(device)
         # Every batch is padded to full size, so a shard is cut into equal ones.
@@ -34,19 +41,27 @@ class Encoder:
         self._precision = contextlib.nullcontext() if exact else LowPrecision(DTYPES[identity.precision], device)
 
     @classmethod
-    def matching(cls, identity: Identity, device: torch.device, backbone: str | None = None) -> "Encoder":
+    def matching(
+        cls, identities: Identity | Sequence[Identity], device: torch.device, backbone: str | None = None
+    ) -> "Encoder":
         """Load the model that an existing cache or run was made with, from `backbone` if it has moved."""
+        identity = _listed(identities)[0]
         loaded = load_backbone(backbone or identity.backbone, identity.image_size)
         if loaded.identity(identity.encoding).fingerprint != identity.fingerprint:
             raise UserError(
                 f"{loaded.name} does not have the weights and preprocessing that {identity.name} was made with. "
                 "Give the original model as --backbone, or extract a new cache."
             )
-        return cls(loaded, identity, device)
+        return cls(loaded, identities, device)
 
     def start(self, pixels: Tensor) -> Callable[[], dict[str, np.ndarray]]:
-        """Begin on uint8 [frames, height, width, 3]. The returned function waits for the rows, on any thread."""
-        stored: dict[str, Tensor] = {}
+        """`start_all` for the first identity."""
+        finish = self.start_all(pixels)
+        return lambda: finish()[0]
+
+    def start_all(self, pixels: Tensor) -> Callable[[], list[dict[str, np.ndarray]]]:
+        """Begin on uint8 [frames, height, width, 3]. The result waits for each identity's rows, on any thread."""
+        layers: list[dict[str, Tensor]] = [{} for _ in self.identities]
         done = 0
         while done < len(pixels):
             try:
@@ -57,29 +72,32 @@ class Encoder:
                 self._batch //= 2
                 log.info(f"The device ran out of memory. Going on with {self._batch} frames at a time.")
                 continue
-            for name, rows in batch.items():
-                if name not in stored:
-                    stored[name] = host_buffer((len(pixels), *rows.shape[1:]), rows.dtype, self.device)
-                stored[name][done : done + len(rows)].copy_(rows, non_blocking=self.device.type == "cuda")
-            done += len(batch["tokens"])
+            for stored, arrays in zip(layers, batch, strict=True):
+                for name, rows in arrays.items():
+                    if name not in stored:
+                        stored[name] = host_buffer((len(pixels), *rows.shape[1:]), rows.dtype, self.device)
+                    stored[name][done : done + len(rows)].copy_(rows, non_blocking=self.device.type == "cuda")
+            done += len(batch[0]["tokens"])
         copied = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
 
-        def finish() -> dict[str, np.ndarray]:
+        def finish() -> list[dict[str, np.ndarray]]:
             if copied is not None:
                 copied.synchronize()
-            return {name: rows.numpy() for name, rows in stored.items()}
+            return [{name: rows.numpy() for name, rows in stored.items()} for stored in layers]
 
         return finish
 
     @torch.no_grad()
-    def _encode(self, pixels: Tensor) -> dict[str, Tensor]:
+    def _encode(self, pixels: Tensor) -> list[dict[str, Tensor]]:
         frames = len(pixels)
         # Kernels are chosen by shape. With every batch full, a frame's tokens do not depend on its neighbours.
         if frames < self._batch:
             pixels = torch.cat([pixels, pixels[:1].expand(self._batch - frames, -1, -1, -1)])
         images = ((pixels - self._mean) / self._std).permute(0, 3, 1, 2)
         with self._precision, torch.backends.cudnn.flags(enabled=True, allow_tf32=self.identity.precision != "float32"):
-            tokens = self._backbone.run(images)[:frames].float()
+            return [self._rows(tokens[:frames].float()) for tokens in self._backbone.run(images, self._blocks)]
+
+    def _rows(self, tokens: Tensor) -> dict[str, Tensor]:
         extra = tokens.shape[1] - self.identity.patches
         if tokens.ndim != 3 or extra < 0 or tokens.shape[2] != self.identity.dim:
             raise UserError(
@@ -88,3 +106,7 @@ class Encoder:
             )
         patches = tokens[:, extra:]
         return to_stored(tokens[:, 0] if extra else patches.mean(1), patches, self.identity.storage)
+
+
+def _listed(identities: Identity | Sequence[Identity]) -> list[Identity]:
+    return [identities] if isinstance(identities, Identity) else list(identities)

@@ -1,5 +1,7 @@
 """Which of a workspace's caches, and which of a cache's samplings, a command means."""
 
+import math
+import shlex
 from pathlib import Path
 
 from tmask_cache.cache.layout import Layout
@@ -39,23 +41,69 @@ def listing(layouts: list[Layout]) -> str:
 
 
 def choose_cache(workspace: Workspace, choice: CacheChoice) -> TokenCache:
+    layouts = _candidates(workspace, choice)
+    if choice.layer is None:
+        finished = {layout.identity.at_any_layer for layout in layouts if layout.identity.early_block is None}
+        matching = [one for one in layouts if not one.identity.early_block or one.identity.at_any_layer not in finished]
+    else:
+        matching = [layout for layout in layouts if layout.identity.block == choice.layer]
+    if not matching:
+        raise _missing_layer(layouts, choice)
+    if len(matching) > 1:
+        raise UserError(f"There are several caches:{listing(matching)}\nChoose one with {telling_apart(matching)}.")
+    return TokenCache(matching[0].path)
+
+
+def cached_layers(workspace: Workspace, choice: CacheChoice) -> list[int | None]:
+    """The values of `layer` that find a cache for this choice, ascending. None is a last block of unknown number."""
+    blocks = {layout.identity.block for layout in _candidates(workspace, choice)}
+    return sorted(blocks, key=lambda block: block or math.inf)
+
+
+def telling_apart(layouts: list[Layout]) -> str:
+    """The options that choose among these caches."""
+    if len({layout.identity.at_any_layer for layout in layouts}) == 1:
+        return "--layer N or --cache NAME"
+    return "--cache NAME or --backbone"
+
+
+def with_depths(layouts: list[Layout]) -> list[Layout]:
+    """An early cache does not record its backbone's depth. Another cache of the same weights may."""
+    depths = {layout.identity.weights: layout.identity.blocks for layout in layouts if layout.identity.blocks}
+    return [layout.with_depth(depths.get(layout.identity.weights)) for layout in layouts]
+
+
+def _candidates(workspace: Workspace, choice: CacheChoice) -> list[Layout]:
+    """The caches that a choice allows, at any layer."""
     paths = [cache_path(workspace, choice.cache)] if choice.cache else cache_paths(workspace)
-    caches = [TokenCache(path) for path in paths]
-    if not caches:
-        raise NotExtracted(f"{workspace.root} has no token cache. Run `tmask-cache extract`.")
+    layouts = with_depths([Layout.read(path) for path in paths])
+    command = _extract_command(backbone=choice.backbone, layer=choice.layer)
+    if not layouts:
+        raise NotExtracted(f"{workspace.root} has no token cache. Run `{command}`.")
     names = {choice.backbone, backbone_name(choice.backbone)} if choice.backbone else None
-    matching = [cache for cache in caches if names is None or cache.identity.backbone in names]
+    matching = [layout for layout in layouts if names is None or layout.identity.backbone in names]
     if not matching:
         raise NotExtracted(
-            f"No cache was made with the backbone {choice.backbone}. There is:{listing([c.layout for c in caches])}\n"
-            f"Run `tmask-cache extract --backbone {choice.backbone}`."
+            f"No cache was made with the backbone {choice.backbone}. There is:{listing(layouts)}\nRun `{command}`."
         )
-    if len(matching) > 1:
-        raise UserError(
-            f"There are several caches:{listing([cache.layout for cache in matching])}\n"
-            "Choose one with --cache NAME or --backbone."
-        )
-    return matching[0]
+    return matching
+
+
+def _missing_layer(layouts: list[Layout], choice: CacheChoice) -> UserError:
+    depths = [layout.identity.blocks or math.inf for layout in layouts]
+    if choice.layer and choice.layer > max(depths):
+        return UserError(f"There is no layer {choice.layer}: the backbone has {max(depths)} blocks.")
+    found = f"No cache is known to hold layer {choice.layer}. There is:{listing(layouts)}\n"
+    if choice.cache:
+        return UserError(f"{found}A cache holds one layer, so give --cache or --layer, not both.")
+    backbones = {layout.identity.backbone for layout in layouts}
+    commands = [_extract_command(backbone=backbone, layer=choice.layer) for backbone in sorted(backbones)]
+    return NotExtracted(f"{found}Run `{'` or `'.join(commands)}`.")
+
+
+def _extract_command(**options: object) -> str:
+    words = [word for name, value in options.items() if value for word in (f"--{name}", str(value))]
+    return shlex.join(["tmask-cache", "extract", *words])
 
 
 def served_samplings(layout: Layout, asked: Sampling) -> list[Sampling]:

@@ -1,7 +1,7 @@
 """What makes tokens interchangeable. Tokens of different identities never share a cache."""
 
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -36,6 +36,11 @@ class Identity:
     @property
     def fingerprint(self) -> str:
         return digest({name: value for name, value in asdict(self).items() if name != "blocks"} | {"backbone": None})
+
+    @property
+    def at_any_layer(self) -> str:
+        """Equal for identities that differ only in layer."""
+        return replace(self, layer="").fingerprint
 
     @property
     def name(self) -> str:

@@ -72,6 +72,9 @@ class Layout:
     def serving(self, sampling: Sampling) -> "Layout":
         return replace(self, samplings=tuple(dict.fromkeys([*self.samplings, sampling.canonical()])))
 
+    def with_depth(self, blocks: int | None) -> "Layout":
+        return replace(self, identity=replace(self.identity, blocks=self.identity.blocks or blocks))
+
     @cached_property
     def arrays(self) -> dict[str, RowArray]:
         patches, dim, storage = self.identity.patches, self.identity.dim, self.identity.storage

@@ -56,6 +56,12 @@ def register(path: Path, videos: Iterable[Video], sampling: Sampling, forget: Co
         Layout.read(path).serving(sampling).write()
 
 
+def record_depth(layout: Layout) -> None:
+    """Let an early cache of the last block be found by that block's number."""
+    with layout.lock():
+        Layout.read(layout.path).with_depth(layout.identity.blocks).write()
+
+
 def discard_shard(layout: Layout, shard: int) -> None:
     """Remove a shard's files and record it as empty. Its number is never used again."""
     for array in (*layout.arrays.values(), layout.index):

@@ -1,4 +1,4 @@
-"""`report` and `paper`: the T-Mask study from a manifest to its report."""
+"""`paper`: the T-Mask study from a manifest to its report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,32 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tmask_cache.commands.paper_settings import BACKBONES, PIPELINES, QUICK, StudySettings
-from tmask_cache.commands.report_strips import make_strips
+from tmask_cache.commands.report import build_report
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.manifest.clips import ALL_VIEWS, Manifest
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.report.contents import read_records, write_records
-from tmask_cache.report.sections.masks import illustrated
 from tmask_cache.settings import Compute, ProbeSettings
 from tmask_cache.sweep.pipeline import Pipeline
-from tmask_cache.system.files import PathLike, digest, user_path
+from tmask_cache.system.files import PathLike, digest
 from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
 if TYPE_CHECKING:
     from tmask_cache.extract.job import Extracted
     from tmask_cache.sweep.job import SweepRun
-
-_SYNTHETIC_MARKER = "synthetic-cabin.json"
-_SYNTHETIC = "This data is synthetic: a drawn figure in a drawn cabin. Accuracy on it says nothing about Drive&Act."
-
-
-@dataclass(frozen=True)
-class Report:
-    page: Path
-    files: list[Path]
-    unused_runs: dict[str, str]
-    """Why each of these is in no table."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +30,6 @@ class Study:
     runs: "list[SweepRun]"
     page: Path | None
     files: list[Path]
-
-
-def build_report(workspace: PathLike | None = None, *, out: PathLike | None = None) -> Report:
-    """Write the report on a workspace's saved runs into `out`, by default its `report` folder."""
-    workspace = Workspace(workspace)
-    records = read_records(workspace)
-    for experiment in records.experiments:
-        for method in illustrated(experiment).values():
-            make_strips(workspace, records.manifest, method.first)
-    notices = [_SYNTHETIC] if (records.manifest.root / _SYNTHETIC_MARKER).exists() else []
-    files = write_records(records, user_path(out) if out else workspace.report, notices)
-    return Report(files[0], files, {run.name: reason for run, reason in records.unused})
 
 
 def run_paper(

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.videos import Video
-from tmask_cache.cache.writer import clear_dead_claims, create_cache, register
+from tmask_cache.cache.writer import clear_dead_claims, create_cache, record_depth, register
 from tmask_cache.errors import UserError, some
 from tmask_cache.extract.distribute import encode_on_workers
 from tmask_cache.extract.encoder import Encoder
@@ -106,6 +106,8 @@ def extract_tokens(
         create_cache(layout)
         # A name whose file is now unreadable must not go on pointing at its old content.
         register(layout.path, videos.values(), sampling, forget=unreadable)
+        if settings.layer and cache and not cache.identity.blocks:
+            record_depth(layout)
         sources = {
             video.id: (paths[name], video) for name, video in sorted(videos.items(), key=lambda v: paths[v[0]].exists())
         }

@@ -40,7 +40,7 @@ def target_cache(workspace: Workspace, settings: ExtractSettings, device: torch.
     backbone = load_backbone(encoding.backbone, encoding.image_size)
     identity = backbone.identity(encoding)
     if same := [layout for layout in existing if layout.identity.fingerprint == identity.fingerprint]:
-        return same[0], backbone
+        return same[0].with_depth(identity.blocks), backbone
     if settings.cache:
         raise UserError(
             f"The cache {settings.cache} holds {existing[0].identity.summary()}, with weights "

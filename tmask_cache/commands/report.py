@@ -1,0 +1,33 @@
+"""`report`: the page and its files, from a workspace's saved runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tmask_cache.commands.report_strips import make_strips
+from tmask_cache.report.contents import read_records, write_records
+from tmask_cache.report.sections.masks import illustrated
+from tmask_cache.system.files import PathLike, user_path
+from tmask_cache.workspace import Workspace
+
+_SYNTHETIC_MARKER = "synthetic-cabin.json"
+_SYNTHETIC = "This data is synthetic: a drawn figure in a drawn cabin. Accuracy on it says nothing about Drive&Act."
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    files: list[Path]
+    unused_runs: dict[str, str]
+    """Why each of these is in no table."""
+
+
+def build_report(workspace: PathLike | None = None, *, out: PathLike | None = None) -> Report:
+    """Write the report on a workspace's saved runs into `out`, by default its `report` folder."""
+    workspace = Workspace(workspace)
+    records = read_records(workspace)
+    for experiment in records.experiments:
+        for method in illustrated(experiment).values():
+            make_strips(workspace, records.manifest, method.first)
+    notices = [_SYNTHETIC] if (records.manifest.root / _SYNTHETIC_MARKER).exists() else []
+    files = write_records(records, user_path(out) if out else workspace.report, notices)
+    return Report(files[0], files, {run.name: reason for run, reason in records.unused})

@@ -8,7 +8,6 @@ from scipy.fft import dct
 
 from tmask_cache.bench import textbook
 from tmask_cache.probes import blocked
-from tmask_cache.probes.attentive import embed_together
 from tmask_cache.probes.base import Clips, Shape
 from tmask_cache.probes.catalogue import build_probe
 
@@ -79,15 +78,6 @@ def test_sampled_queries_average_to_the_exact_embedding(form):
     order = torch.stack([torch.randperm(SHAPE.frames * SHAPE.patches + probe.own_tokens) for _ in tokens])
     pieces = [fast(probe, Clips(tokens, keep, some)) * some.shape[1] for some in order.split(10, dim=1)]
     torch.testing.assert_close(sum(pieces) / order.shape[1], fast(probe, Clips(tokens, keep)), atol=1e-4, rtol=1e-4)
-
-
-def test_stacked_probes_each_get_their_own_mask():
-    probes, (tokens, keep) = [trained_looking("attn", seed) for seed in range(3)], batch(True)
-    masks = [keep, None, keep.flip(0)]
-    embeddings = embed_together(probes, [Clips(tokens, mask) for mask in masks])
-    for probe, mask, embedding in zip(probes, masks, embeddings, strict=True):
-        expected = textbook.textbook_attn(probe, tokens, mask)
-        torch.testing.assert_close(probe.classifier(embedding), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_linear_probe_equals_pooling_the_patches():

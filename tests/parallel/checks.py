@@ -9,7 +9,7 @@ import psutil
 from safetensors.numpy import load_file
 
 import tmask_cache as tc
-from tmask_cache.parallel.worker import read_records
+from tmask_cache.parallel.worker import read_statuses
 
 PIPELINE = """
 [base]
@@ -46,7 +46,8 @@ def meanwhile(action):
 
 
 def records(world):
-    return {name: record for job in world.workspace.glob("jobs/*") for name, record in read_records(job).items()}
+    jobs = world.workspace.glob("jobs/*")
+    return {name: status.values for job in jobs for name, status in read_statuses(job).items()}
 
 
 def worker_processes(folder):

@@ -2,13 +2,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 import tmask_cache as tc
 from tests.parallel import toy_jobs
 from tests.parallel.checks import PIPELINE
+from tests.system.stand_ins import pretend_cuda
 from tmask_cache import Cluster, Compute, UserError
-from tmask_cache.parallel.slurm import SlurmJobs
+from tmask_cache.parallel.slurm import SlurmJobs, sbatch_options
 from tmask_cache.parallel.workers import Workers
 
 
@@ -24,6 +24,7 @@ from tmask_cache.parallel.workers import Workers
         ({"slurm": True, "time": "soon"}, "time"),
         ({"slurm": True, "partition": "a\nb"}, "partition"),
         ({"slurm": True, "sbatch": "qos=a\nb"}, "long option"),
+        ({"slurm": True, "sbatch": "gres=gpu:65"}, "limit of 64"),
         ({"slurm": True, "gpus": 1, "devices": "0,1"}, "no device 'cuda:1'"),
     ],
 )
@@ -42,15 +43,13 @@ def test_one_device_needs_no_worker_process():
 
 
 def test_all_is_every_gpu_and_precision_suits_the_oldest(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7 if device.index == 1 else 9, 0))
+    pretend_cuda(monkeypatch, [90, 75, 90])
     workers = Workers(Cluster(devices="all"))
     assert (str(workers), str(workers.planning_device)) == ("cuda:0, cuda:1, cuda:2", "cuda:1")
 
 
 def test_the_settings_and_a_slurm_jobs_body_load_no_torch_or_submitit():
-    script = "import sys, tmask_cache.parallel.cluster, tmask_cache.parallel.slurm; assert not {'torch', 'submitit'} & set(sys.modules)"
+    script = "import sys, tmask_cache.parallel.slurm; assert not {'torch', 'submitit'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -88,6 +87,30 @@ def test_the_batch_script_asks_for_what_was_set(slurm_programs, tmp_path):
     lines = (tmp_path / "job/slurm/7_submission.sh").read_text().splitlines()
     wanted = "gres=gpu:2 cpus-per-task=16 time=90 partition=gpu account=lab mem=61036M qos=long exclusive job-name=job"
     assert {f"#SBATCH --{option}" for option in (*wanted.split(), "constraint='a100|h100'")} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "gpus", "options"),
+    [
+        (["gres=gpu:a100:2"], 2, {"gres": "gpu:a100:2", "cpus_per_task": 16}),
+        (["gres=gpu:a100"], 1, {"gres": "gpu:a100", "cpus_per_task": 8}),
+        (["gres=gpu:1g.5gb:2,scratch:9,gpu:t4"], 3, {"gres": "gpu:1g.5gb:2,scratch:9,gpu:t4", "cpus_per_task": 24}),
+        (["gres=scratch:100"], 1, {"gres": "gpu:1,scratch:100", "cpus_per_task": 8}),
+        (["gpus=a100:4"], 4, {"gpus": "a100:4", "cpus_per_task": 32}),
+        (["gpus-per-node=2", "cpus-per-gpu=12"], 2, {"gpus_per_node": "2", "cpus_per_gpu": "12"}),
+        (["gpus-per-task=2", "cpus-per-task=40"], 2, {"gpus_per_task": "2", "ntasks": 1, "cpus_per_task": "40"}),
+    ],
+)
+def test_gpus_that_sbatch_books_are_booked_once_and_each_gets_a_worker(sbatch, gpus, options):
+    cluster = Cluster(slurm=True, sbatch=sbatch)
+    assert cluster.job_devices == [f"cuda:{number}" for number in range(gpus)]
+    assert sbatch_options(cluster) == {"time": "4:00:00", **options}
+
+
+def test_a_login_node_with_a_useless_card_can_plan(slurm_programs, monkeypatch):
+    monkeypatch.setattr("tmask_cache.system.nvidia.card_present", lambda: True)
+    pretend_cuda(monkeypatch, [])
+    assert str(Workers(Cluster(slurm=True))) == "cuda:0 in 1 Slurm job"
 
 
 def test_only_jobs_that_slurm_will_not_run_again_have_ended(slurm_programs, tmp_path, monkeypatch):

@@ -9,12 +9,13 @@ from tmask_cache.system.resources import cores
 
 
 def describe_self(worker, together):
-    own = {"cores": cores(), "threads": os.environ["OMP_NUM_THREADS"], "memory_gb": worker.memory_gb}
-    worker.report(**own)
+    share = {"cores": cores(), "threads": os.environ["OMP_NUM_THREADS"], "memory_gb": worker.memory_gb}
+    share |= {"number": worker.number, "workers_on_device": worker.workers_on_device}
+    worker.report(**share)
     (worker.folder / f"seen-{worker.number}").touch()
     while len(list(worker.folder.glob("seen-*"))) < together:
         time.sleep(0.02)
-    return own
+    return share
 
 
 def step_and_die(worker, steps):
@@ -31,12 +32,11 @@ def die(worker):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def first_dies(worker, deaths):
+def first_dies(worker):
     if worker.number == 0:
         die(worker)
-    while len(list(worker.folder.glob("worker-0-*.json"))) < deaths:
+    while not (worker.folder / "given-up").exists():
         time.sleep(0.02)
-    time.sleep(1)
     return {}
 
 

@@ -15,6 +15,7 @@ _SLURM_ONLY = ("jobs", "gpus", "cores", "time", "partition", "account", "sbatch"
 # These end up in a batch script, where a line break would start a command.
 _NAME = r"^[\w.,+@/-]+$"
 _SBATCH_OPTION = r"^[a-z][a-z-]*(=[^\r\n]+)?$"
+_GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task")
 _SLURM_TIME = r"^(\d+-)?\d+(:\d+){0,2}$"
 
 
@@ -65,6 +66,10 @@ class Cluster(Compute):
             )
         if odd := [option for option in self.sbatch if not re.fullmatch(_SBATCH_OPTION, option)]:
             raise UserError(f"--sbatch is {odd[0]!r}. Give a long option without its dashes, such as qos=long.")
+        if self.job_gpus > MAX_DEVICES:
+            raise UserError(
+                f"--sbatch asks for {self.job_gpus} GPUs a job, over the limit of {MAX_DEVICES}. Use --jobs."
+            )
         if self.slurm:
             present = [*(f"cuda:{number}" for number in range(self.job_gpus)), "cpu"]
             if absent := [name for name in self.job_devices if name not in present]:
@@ -78,11 +83,30 @@ class Cluster(Compute):
         return list(self.devices) or _device_names(self.device)
 
     @property
+    def sbatch_given(self) -> dict[str, str]:
+        """The --sbatch options by name. A flag's value is empty."""
+        return {name: value for name, _, value in (option.partition("=") for option in self.sbatch)}
+
+    @property
+    def sbatch_gpus(self) -> int | None:
+        """The GPUs that --sbatch asks for, if it does: as gres=gpu[:TYPE][:COUNT] or gpus=[TYPE:]COUNT, or lists."""
+        given = self.sbatch_given
+        in_gres = [entry for entry in given.get("gres", "").split(",") if entry.split(":")[0] == "gpu"]
+        entries = next((given[name].split(",") for name in _GPU_OPTIONS if name in given), in_gres)
+        counts = [entry.rpartition(":")[2] for entry in entries]
+        return sum(int(count) if count.isdecimal() else 1 for count in counts) if counts else None
+
+    @property
     def job_gpus(self) -> int:
-        return int(self.asked_devices[0] != "cpu") if self.gpus is None else self.gpus
+        """--sbatch overrides --gpus, as it does every option."""
+        default = int(self.asked_devices[0] != "cpu")
+        return next(count for count in (self.sbatch_gpus, self.gpus, default) if count is not None)
 
     @property
     def job_cores(self) -> int | None:
+        for name, times in (("cpus-per-task", 1), ("cpus-per-gpu", self.job_gpus)):
+            if (count := self.sbatch_given.get(name, "")).isdecimal():
+                return int(count) * times
         return self.cores or _CORES_PER_GPU * self.job_gpus or None
 
     @property

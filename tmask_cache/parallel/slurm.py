@@ -11,7 +11,7 @@ from typing import Any
 
 from tmask_cache.errors import UserError
 from tmask_cache.parallel.cluster import Cluster
-from tmask_cache.parallel.worker import Ending, LocalWorkers, read_records
+from tmask_cache.parallel.worker import Ending, LocalWorkers, read_statuses
 from tmask_cache.system.progress import log
 
 _ENDED = {
@@ -50,13 +50,21 @@ def sbatch_options(cluster: Cluster) -> dict[str, Any]:
         "time": cluster.time,
         "partition": cluster.partition,
         "account": cluster.account,
-        "cpus_per_task": cluster.job_cores,
-        "gres": cluster.job_gpus and f"gpu:{cluster.job_gpus}",
+        "cpus-per-task": cluster.job_cores,
         "mem": cluster.memory_gb and f"{math.ceil(cluster.memory_gb * 1e9 / 2**20)}M",
     }
-    for name, _, value in (option.partition("=") for option in cluster.sbatch):
-        options[name.replace("-", "_")] = value or True
-    return {name: value for name, value in options.items() if value}
+    asked = cluster.sbatch_given
+    # Slurm refuses a job that asks for its cores or its memory in two ways.
+    if "cpus-per-gpu" in asked:
+        del options["cpus-per-task"]
+    if asked.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        del options["mem"]
+    options |= {name: value or True for name, value in asked.items()}
+    if cluster.job_gpus and cluster.sbatch_gpus is None:
+        options["gres"] = ",".join(filter(None, [f"gpu:{cluster.job_gpus}", asked.get("gres")]))
+    if "gpus-per-task" in asked:
+        options.setdefault("ntasks", 1)
+    return {name.replace("-", "_"): value for name, value in options.items() if value}
 
 
 class SlurmJobs:
@@ -136,7 +144,7 @@ def run_node(folder: str, devices: list[str], memory_gb: float | None, cores: in
             time.sleep(0.2)
     finally:
         workers.stop()
-    if not any("done" in record for record in read_records(Path(folder)).values()):
+    if not any(status.done for status in read_statuses(Path(folder)).values()):
         sys.exit(
             "\n".join(f"{ending.who} ended ({ending.how}). Its log is {ending.log}" for ending in endings.values())
         )

@@ -1,7 +1,7 @@
 """One worker process, and how a machine starts its workers. They are the same inside a Slurm job and outside.
 
 A job is a folder. `job.json` names the function that each worker calls, and that function's input. Each worker
-process keeps a record and a log of its own there. Nothing here loads PyTorch before the worker has its cores.
+process keeps its status and its log there. Nothing here loads PyTorch before the worker has its cores.
 """
 
 import json
@@ -14,7 +14,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,17 @@ JOB = "job.json"
 
 
 @dataclass(frozen=True)
+class Status:
+    """The last that a worker process said. It is a file, which outlives the process."""
+
+    number: int
+    values: dict[str, Any] = field(default_factory=dict)
+    """What the job's function reported or returned."""
+    done: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class Worker:
     """What a job's function is given. It returns only when the whole job is done, by whichever workers."""
 
@@ -37,10 +48,13 @@ class Worker:
     """From 0. A worker's replacement has the same number and another name."""
     device: str
     memory_gb: float
+    workers_on_device: int = 1
 
     def report(self, **values: Any) -> None:
-        """Replace this process's record, which outlives it."""
-        write_json(self.folder / f"{self.name}.json", {"number": self.number, **values})
+        self.save(Status(self.number, values))
+
+    def save(self, status: Status) -> None:
+        write_json(self.folder / f"{self.name}.json", asdict(status))
 
 
 @dataclass(frozen=True)
@@ -52,9 +66,9 @@ class Ending:
     log: Path
 
 
-def read_records(folder: Path) -> dict[str, dict[str, Any]]:
+def read_statuses(folder: Path) -> dict[str, Status]:
     """By worker name."""
-    return {file.stem: json.loads(file.read_bytes()) for file in sorted(folder.glob("worker-*.json"))}
+    return {file.stem: Status(**json.loads(file.read_bytes())) for file in sorted(folder.glob("worker-*.json"))}
 
 
 def share_cores(available: Sequence[int], workers: int) -> list[list[int]]:
@@ -80,12 +94,13 @@ class LocalWorkers:
         self._running: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
 
     def start(self, slot: int) -> None:
-        number = self._first + slot
+        number, device = self._first + slot, self._devices[slot]
         name = f"worker-{number}-{uuid.uuid4().hex[:6]}"
-        given = [str(self._folder), name, number, self._devices[slot], self._memory_gb, self._cores[slot]]
+        worker = Worker(self._folder, name, number, device, self._memory_gb, self._devices.count(device))
+        given = json.dumps({**asdict(worker), "cores": self._cores[slot]}, default=str)
         with (self._folder / f"{name}.log").open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", "tmask_cache.parallel.worker", json.dumps(given)],
+                [sys.executable, "-u", "-P", "-m", "tmask_cache.parallel.worker", given],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -105,7 +120,7 @@ class LocalWorkers:
         return endings
 
     def stop(self) -> None:
-        # The cache and the runs are built to survive a kill, so there is no gentler way to keep in order.
+        # The cache and the runs are built to survive a kill, so workers need no gentler way to stop.
         for _, process in self._running.values():
             process.kill()
         while self._running:
@@ -118,27 +133,31 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(folder: str, name: str, number: int, device: str, memory_gb: float, own_cores: list[int]) -> None:
+def _serve(worker: Worker, core_numbers: list[int]) -> None:
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, own_cores)
+        os.sched_setaffinity(0, core_numbers)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("tmask_cache").setLevel(logging.INFO)
-    print(f"Process {os.getpid()} on {os.uname().nodename}, {device}, {cores()} cores, {memory_gb:,.1f} GB")
-    worker = Worker(Path(folder), name, number, device, memory_gb)
+    print(
+        f"Process {os.getpid()} on {os.uname().nodename}, {worker.device}, {cores()} cores, {worker.memory_gb:.1f} GB"
+    )
     try:
         job = json.loads((worker.folder / JOB).read_bytes())
         sys.path[:0] = [entry for entry in job["python_path"] if entry not in sys.path]
         function = pkgutil.resolve_name(job["function"])
         worker.report()
-        worker.report(**function(worker, **job["input"]), done=True)
+        worker.save(Status(worker.number, function(worker, **job["input"]), done=True))
     except Exception as error:
-        # The traceback comes first: the record gets this process killed.
+        # Log first: the parent kills every worker as soon as it reads an error in a status.
         logging.exception("The worker failed.")
-        worker.report(error=str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
+        cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        worker.save(Status(worker.number, error=cause))
         sys.exit(1)
 
 
 if __name__ == "__main__":
-    _serve(*json.loads(sys.argv[1]))
+    arguments = json.loads(sys.argv[1])
+    job_folder, core_share = Path(arguments.pop("folder")), arguments.pop("cores")
+    _serve(Worker(job_folder, **arguments), core_share)

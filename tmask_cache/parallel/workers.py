@@ -18,16 +18,18 @@ import torch
 from tmask_cache.errors import UserError
 from tmask_cache.parallel.cluster import Cluster
 from tmask_cache.parallel.slurm import SlurmJobs, check_slurm
-from tmask_cache.parallel.worker import JOB, Ending, LocalWorkers, Worker, read_records
+from tmask_cache.parallel.worker import JOB, Ending, LocalWorkers, Status, Worker, read_statuses
 from tmask_cache.settings import Compute
 from tmask_cache.system.files import write_json
 from tmask_cache.system.hardware import CLUSTER_GPU, choose_device, choose_devices, has_bfloat16
+from tmask_cache.system.memory import share_gpu
 from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
 FRUITLESS_STARTS = 3
 _POLL_SECONDS = 0.2
-_WAITING_PER_POLLING_TIME = 20
+# A slow file system is polled less often, so that polling takes at most this share of the time.
+_POLLING_SHARE = 0.05
 _LOG_LINES_SHOWN = 5
 
 
@@ -35,11 +37,16 @@ class WorkerError(UserError):
     """A worker failed, or workers kept dying. What they had finished is kept."""
 
 
-def own_device(worker: Worker) -> torch.device:
+def open_device(worker: Worker) -> torch.device:
     device = choose_device(worker.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Else pinned memory would open the first GPU too.
+        if worker.workers_on_device > 1:
+            share_gpu(device, worker.workers_on_device)
     return device
+
+
+own_device = open_device
 
 
 class Workers:
@@ -81,7 +88,7 @@ class Workers:
         measure: Callable[[], int],
         advance: Callable[[int], None],
     ) -> list[dict[str, Any]]:
-        """Call `function(worker, **given)` in each worker, and return every worker process's last record.
+        """Call `function(worker, **given)` in each worker, and return what each worker process last reported.
 
         `measure` gives the work that is safely on disk. It moves the display, and tells whether retrying helps.
         """
@@ -99,7 +106,7 @@ class Workers:
             self._supervise(pool, slots, folder, measure, advance)
         finally:
             pool.stop()
-        return list(read_records(folder).values())
+        return [status.values for status in read_statuses(folder).values()]
 
     def _supervise(
         self,
@@ -111,24 +118,24 @@ class Workers:
     ) -> None:
         done = measure()
         at_start = dict.fromkeys(range(slots), (done, 0))
-        """For each living slot: the work that was done, and the records that it had left, when it was started."""
+        """For each living slot, at its latest start: the work that was done, and how many statuses it had left."""
         fruitless: Counter[int] = Counter()
         for slot in at_start:
             pool.start(slot)
         while True:
-            # In this order: a worker that has ended has left its record, and one that is done has left its work.
+            # In this order: a worker that has ended has left its status, and one that is done has left its work.
             endings = pool.ended()
             began = time.monotonic()
-            records = read_records(folder)
+            statuses = read_statuses(folder)
             before, done = done, measure()
             advance(done - before)
-            if any("done" in record for record in records.values()):
+            if any(status.done for status in statuses.values()):
                 return
-            _raise_failure(records, folder)
+            _raise_failure(statuses, folder)
             for slot, ending in endings.items():
                 done_before, reported_before = at_start.pop(slot)
-                reported = sum(record["number"] // self._per_slot == slot for record in records.values())
-                # One that dies before it reports is fruitless even while the others get on.
+                reported = sum(status.number // self._per_slot == slot for status in statuses.values())
+                # The work that others did is no credit to a worker that died before it could report.
                 fruitless[slot] = 0 if done > done_before and reported > reported_before else fruitless[slot] + 1
                 if fruitless[slot] < FRUITLESS_STARTS:
                     log.info(f"{ending.who} ended early ({ending.how}). Starting another.")
@@ -141,14 +148,14 @@ class Workers:
                         f"{_given_up(ending)}\nWhat is finished is kept. If memory or time ran out, give more "
                         "(--memory-gb, --time) or use fewer workers, and run the command again."
                     )
-            time.sleep(max(_POLL_SECONDS, _WAITING_PER_POLLING_TIME * (time.monotonic() - began) * (not endings)))
+            time.sleep(max(_POLL_SECONDS, 0 if endings else (time.monotonic() - began) / _POLLING_SHARE))
 
 
-def _raise_failure(records: dict[str, dict[str, Any]], folder: Path) -> None:
-    for name, record in records.items():
-        if "error" in record:
+def _raise_failure(statuses: dict[str, Status], folder: Path) -> None:
+    for name, status in statuses.items():
+        if status.error is not None:
             raise WorkerError(
-                f"Worker {record['number']} failed: {record['error']}\n"
+                f"Worker {status.number} failed: {status.error}\n"
                 f"Its log is {folder / name}.log. What is finished is kept, and the same command resumes."
             )
 

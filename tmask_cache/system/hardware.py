@@ -1,11 +1,15 @@
 """Devices, number types and copies between them."""
 
 import functools
+import re
+import warnings
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
 from tmask_cache.errors import UserError
+from tmask_cache.system import nvidia
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 CLUSTER_GPU = torch.device("cuda")
@@ -16,12 +20,44 @@ def _gpus() -> list[str]:
     return [f"cuda:{number}" for number in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
 
 
+def _unusable(cause: str, capability: int | None = None) -> UserError:
+    return UserError(
+        f"{cause} {nvidia.remedy(torch.version.cuda, capability)}\n"
+        "To run on the CPU instead, which is far slower, give --device cpu or set CUDA_VISIBLE_DEVICES to nothing."
+    )
+
+
+def _check_kernels(device: torch.device) -> None:
+    """Compiled code (sm) runs on later cards of its major version, and portable code (compute) on any later card."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch says the same at length, and goes on.
+        major, minor = torch.cuda.get_device_capability(device)
+    card, built = 10 * major + minor, re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if built and not any(int(code) <= card and (form == "compute" or int(code) // 10 == major) for form, code in built):
+        raise _unusable(
+            f"PyTorch {torch.__version__} has no kernels for {device}, "
+            f"a {torch.cuda.get_device_name(device)} of compute capability {major}.{minor}.",
+            card,
+        )
+
+
 def choose_device(name: str = "auto") -> torch.device:
-    """The named device, or for `auto` the first of CUDA, MPS and CPU that this machine has."""
-    present = _gpus() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    """The named device, or for `auto` the first of CUDA, MPS and CPU. A GPU that cannot be used is an error."""
+    if name == "cpu":
+        return torch.device("cpu")
+    gpus = _gpus()
+    if not gpus and name.startswith(("auto", "cuda")) and nvidia.card_present():
+        why = f"cannot start CUDA {torch.version.cuda} on it" if torch.version.cuda else "was built without CUDA"
+        raise _unusable(f"This machine has an NVIDIA GPU, but PyTorch {torch.__version__} {why}.")
+    present = gpus + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
     if wanted not in present:
         raise UserError(f"There is no device {name!r} here. Give --device one of: auto, {', '.join(present)}.")
+    if wanted in gpus:
+        _check_kernels(torch.device(wanted))
+        # Newer versions hand some products to Triton, which crashes without a C compiler and Python's headers.
+        # TORCH_DISABLE_NATIVE_JIT would come too late: it is read when PyTorch is imported.
+        if overrides := getattr(torch.backends, "python_native", None):
+            overrides.disable_operations("bmm")
     return torch.device(wanted)
 
 
@@ -34,7 +70,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the device has bfloat16 matrix units. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return device == CLUSTER_GPU or torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    units = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and units
 
 
 def native_precision(precision: str, device: torch.device) -> str:
@@ -55,8 +92,9 @@ def backbone_precision(asked: str, device: torch.device) -> str:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """MPS raises a plain RuntimeError for it."""
-    return isinstance(error, torch.OutOfMemoryError) or (type(error) is RuntimeError and "out of memory" in str(error))
+    """MPS and the CPU raise a plain RuntimeError for it."""
+    worded = type(error) is RuntimeError and re.search("out of memory|can't allocate memory", str(error))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(worded)
 
 
 def usable_from_threads(device: torch.device) -> bool:
@@ -75,20 +113,27 @@ def _upload_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy to the device. On CUDA, from any thread and without waiting for the computing stream.
+def made_aside(make: Callable[[], torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Run `make`, which builds a tensor on the device from finished data.
 
-    MPS aborts the process when two threads use it, so only the computing thread may copy to it.
+    On CUDA it runs on a stream of its own, from any thread, so that it and the default stream never wait for each
+    other. The tensor is complete on return, and whatever `make` read may then be freed.
     """
     if device.type != "cuda":
-        return tensor.to(device)
+        return make()
     stream = _upload_stream(device)
     # A new thread's current device is the first GPU. Leaving the stream's context alone would open that one too.
     with torch.cuda.device(device), torch.cuda.stream(stream):
-        copy = tensor.to(device, non_blocking=True)
-        copy.record_stream(torch.cuda.default_stream(device))
+        tensor = make()
+        # Else its memory would go to the next upload as soon as it is freed, while queued work still reads it.
+        tensor.record_stream(torch.cuda.default_stream(device))
         stream.synchronize()
-    return copy
+    return tensor
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to the device, as `made_aside` does. See `usable_from_threads`."""
+    return made_aside(lambda: tensor.to(device, non_blocking=device.type == "cuda"), device)
 
 
 def synchronise(device: torch.device) -> None:

@@ -7,6 +7,8 @@ import torch
 from tmask_cache.system.resources import free_memory
 
 _SHARE_OF_FREE = 0.85
+# RAM for the pinned batches on their way to a GPU, and for the CUDA libraries that are loaded at their first use.
+_HOST_BYTES_FOR_CUDA = 2**30
 
 
 @dataclass
@@ -19,11 +21,13 @@ class Budget:
 
     @classmethod
     def measure(cls, device: torch.device, memory_gb: float | None) -> "Budget":
-        host = int(free_memory(memory_gb) * _SHARE_OF_FREE)
         if device.type != "cuda":  # MPS shares the host's memory.
-            return cls(device, host)
+            return cls(device, int(free_memory(memory_gb) * _SHARE_OF_FREE))
         torch.cuda.empty_cache()
-        return cls(device, host, int(torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE))
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device) - torch.cuda.memory_reserved(device)
+        rooms = free_memory(memory_gb) - _HOST_BYTES_FOR_CUDA, min(free, allowed)
+        return cls(device, *(max(0, int(room * _SHARE_OF_FREE)) for room in rooms))
 
     @property
     def on_device(self) -> int:
@@ -44,3 +48,9 @@ class Budget:
             self.host -= size
             return torch.device("cpu")
         return None
+
+
+def share_gpu(device: torch.device, processes: int) -> None:
+    """Limit this process, and so its budgets, to an equal part of what is free on a GPU that several are to use."""
+    free, total = torch.cuda.mem_get_info(device)
+    torch.cuda.set_per_process_memory_fraction(free / total / processes, device)

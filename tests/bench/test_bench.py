@@ -4,7 +4,7 @@ import torch
 
 import tmask_cache as tc
 from tests.worlds import World
-from tmask_cache.bench import synthetic, textbook
+from tmask_cache.bench import run, synthetic, textbook
 from tmask_cache.data.clips import Data
 from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.video.timeline import scan
@@ -20,6 +20,22 @@ def test_every_benchmark_runs_and_leaves_nothing_behind(tmp_path, device):
     assert all(row["speed_up"] == row["ours"] / row["baseline"] for row in compared.values())
     assert len(found["ceilings"]) >= 3
     assert not list(world.workspace.iterdir())
+
+
+def test_quick_leaves_out_the_commands_and_repeats_only_if_asked(tmp_path, monkeypatch):
+    ran = []
+
+    def pretend(group):
+        return lambda *given: ran.append((group, given[-1].repeats, given[-1].quick)) or []
+
+    for name in ("training_rows", "extraction_rows", "decoding_rows", "reading_rows", "command_rows"):
+        monkeypatch.setattr(run, name, pretend(name.removesuffix("_rows")))
+    for name in ("paper_shaped_data", "make_video"):
+        monkeypatch.setattr(run, name, lambda *given: None)
+    World(tmp_path, "").json("bench", "--quick", "--small")
+    World(tmp_path, "").json("bench", "--quick", "--small", "--only", "commands", "--repeats", 2)
+    quick = [(group, 1, True) for group in ("training", "extraction", "decoding", "reading")]
+    assert ran == [*quick, ("command", 2, True)]
 
 
 def test_synthetic_tokens_are_masked_like_the_papers(tmp_path):

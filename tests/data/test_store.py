@@ -1,3 +1,7 @@
+import errno
+import fcntl
+import os
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +13,11 @@ from hypothesis import strategies as st
 
 from tests.system.stand_ins import GIB, pretend_cuda
 from tmask_cache.bench.synthetic import token_workspace
+from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.shards import RowArray
 from tmask_cache.data.clips import Data
 from tmask_cache.data.store import RowStore
+from tmask_cache.errors import CacheError
 from tmask_cache.settings import DataSettings
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.prefetch import prefetched
@@ -70,7 +76,7 @@ def test_any_split_gives_what_a_plain_read_does(stored, device, on_device, in_ra
 
 def test_only_rows_that_are_not_held_are_read_again(stored, monkeypatch):
     store, read, plain = split(stored, PRETEND_GPU, 100, 100), [], stored.cache.read
-    monkeypatch.setattr(stored.cache, "read", lambda name, rows, out: read.extend(rows) or plain(name, rows, out))
+    monkeypatch.setattr(stored.cache, "read", lambda name, rows, *how: read.extend(rows) or plain(name, rows, *how))
     store.fetch(ROWS)
     assert sorted(read) == sorted(ROWS[200:].tolist() * len(NAMES))
     assert store.place == "39% on the device, 39% in RAM, 22% streamed from disk"
@@ -90,6 +96,29 @@ def test_a_failed_allocation_falls_back_to_the_next_place(stored, monkeypatch, f
         store = split(stored, PRETEND_GPU, 200, 300)
     assert store.place == place
     assert_plain(store.fetch(ROWS), stored, ROWS)
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_tokens_far_larger_than_ram_bypass_the_file_cache_and_are_still_checked(stored, tmp_path, monkeypatch, allowed):
+    cache, control, asked = TokenCache(shutil.copytree(stored.cache.path, tmp_path / "cache")), fcntl.fcntl, set()
+
+    def file_system(descriptor, command, flags):
+        asked.add(flags)
+        if flags and not allowed:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        control(descriptor, command, flags)
+
+    monkeypatch.setattr(fcntl, "fcntl", file_system)
+    RowStore(cache, NAMES, ROWS, CPU, None).fetch(ROWS)
+    assert not asked
+    monkeypatch.setattr("tmask_cache.data.store.free_memory", lambda: 1000)
+    store, rows = RowStore(cache, NAMES, np.arange(300), CPU, None), np.r_[0:300, ROWS[::-1]]
+    assert_plain(store.fetch(rows), stored, rows)
+    assert getattr(os, "O_DIRECT", 0) in asked
+    with cache.layout.arrays["tokens"].file(0).open("r+b") as file:
+        file.write(b"damage")
+    with pytest.raises(CacheError, match="checksum in row 0"):
+        store.fetch(rows)
 
 
 def driveact_store(monkeypatch, budget):

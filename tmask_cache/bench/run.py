@@ -24,6 +24,7 @@ from tmask_cache.system.resources import cores
 from tmask_cache.workspace import Workspace
 
 GROUPS = ("training", "extraction", "decoding", "reading", "commands")
+QUICK_GROUPS = GROUPS[:-1]
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,14 @@ def run_bench(
     *,
     only: Sequence[str] = (),
     device: str = "auto",
-    repeats: int = 3,
+    repeats: int | None = None,
     small: bool = False,
+    quick: bool = False,
 ) -> Benchmark:
     """Synthetic inputs go to a temporary folder in the workspace, so that the disk measured is the one in use."""
     if unknown := [group for group in only if group not in GROUPS]:
         raise UserError(f"There is no benchmark {unknown[0]!r}. Give --only some of: {', '.join(GROUPS)}.")
-    rig, root = Rig(choose_device(device), repeats, small), Workspace(workspace).root
+    rig, root = Rig(choose_device(device), repeats or (1 if quick else 3), small, quick), Workspace(workspace).root
     precision = backbone_precision("auto", rig.device)
     gflops = matrix_gflops(rig, DTYPES[precision])
     ceilings = {
@@ -70,7 +72,7 @@ def run_bench(
             "reading": lambda: reading_rows(data(), rig),
             "commands": lambda: command_rows(folder / "large", data(), rig),
         }
-        for group in only or GROUPS:
+        for group in only or (QUICK_GROUPS if quick else GROUPS):
             log.info(f"Timing {group}.")
             rows += _without_notes(groups[group])
     for row in rows:

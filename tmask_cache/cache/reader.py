@@ -72,8 +72,11 @@ class TokenCache:
             )
         return rows
 
-    def read(self, array: str, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """Rows of `tokens`, `scale` or `pooled` in their stored type, each checked against its checksum."""
+    def read(self, array: str, rows: np.ndarray, out: np.ndarray | None = None, direct: bool = False) -> np.ndarray:
+        """Rows of `tokens`, `scale` or `pooled` in their stored type, each checked against its checksum.
+
+        `direct` bypasses the system's file cache, which only slows the reading of data that it cannot keep.
+        """
         source = self.layout.arrays[array]
         out = source.empty(len(rows)) if out is None else out
         targets = out.view(np.uint8).reshape(len(rows), source.row_bytes)
@@ -81,7 +84,7 @@ class TokenCache:
         shards, offsets = np.divmod(rows, source.shard_rows)
         edges = [*np.flatnonzero(shards[1:] != shards[:-1]) + 1, len(rows)] if len(rows) else []
         for start, end in itertools.pairwise([0, *edges]):
-            wanted = offsets[start:end].tolist(), checksums[start:end].tolist(), list(targets[start:end])
+            wanted = offsets[start:end].tolist(), checksums[start:end].tolist(), list(targets[start:end]), direct
             self._read_shard(source, int(shards[start]), wanted, rows)
         return out
 
@@ -89,9 +92,11 @@ class TokenCache:
         """Raise if a file that holds any of these rows is missing or truncated. This reads no tokens."""
         for shard in np.flatnonzero(np.bincount(rows // self.layout.shard_rows)).tolist():
             for source in self.layout.arrays.values():
-                self._read_shard(source, shard, ([], [], []), rows)
+                self._read_shard(source, shard, ([], [], [], False), rows)
 
-    def _read_shard(self, source: RowArray, shard: int, wanted: tuple[list, list, list], rows: np.ndarray) -> None:
+    def _read_shard(
+        self, source: RowArray, shard: int, wanted: tuple[list, list, list, bool], rows: np.ndarray
+    ) -> None:
         try:
             source.read(shard, int(self.index.counts[shard]), *wanted)
         except Damage as damage:

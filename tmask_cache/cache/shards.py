@@ -5,6 +5,7 @@ than a Zarr library, is safe after a fork, and can tell a missing file from zero
 zarr-python.
 """
 
+import fcntl
 import functools
 import itertools
 import json
@@ -20,6 +21,8 @@ import numpy as np
 from tmask_cache.system.files import replacing
 
 _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_SECTOR_BYTES = 4096
+_HUGE_PAGE_BYTES = 2**21
 
 
 class Damage(Exception):
@@ -40,6 +43,25 @@ def _footer(count: int, capacity: int, row_bytes: int) -> bytes:
     entries[:count, 0] = np.arange(count) * (row_bytes + 4)
     entries[:count, 1] = row_bytes + 4
     return with_checksum(entries.tobytes())
+
+
+def _read_direct(descriptor: int, buffers: list[Any], offset: int) -> None:
+    """As `os.preadv`, but round Linux's page cache, which takes whole sectors and aligned memory."""
+    skipped = offset % _SECTOR_BYTES
+    size = math.ceil((skipped + sum(map(len, buffers))) / _SECTOR_BYTES) * _SECTOR_BYTES
+    # NumPy asks for huge pages for an array of this size. The disk then fills a few large pieces, not many small ones.
+    memory = np.empty(size + 2 * _HUGE_PAGE_BYTES, np.uint8)
+    aligned = memory[-memory.ctypes.data % _HUGE_PAGE_BYTES :][:size]
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+        os.preadv(descriptor, [aligned.data], offset - skipped)
+    except OSError:  # Not every file system allows it. A real fault shows again in the plain read.
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        os.preadv(descriptor, buffers, offset)
+        return
+    for buffer in buffers:
+        buffer[:] = aligned[skipped : skipped + len(buffer)]
+        skipped += len(buffer)
 
 
 @dataclass(frozen=True)
@@ -110,14 +132,22 @@ class RowArray:
             file.write(_footer(len(rows), self.shard_rows, self.row_bytes))
         return checksums
 
-    def read(self, shard: int, count: int, rows: list[int], checksums: list[int], targets: list[np.ndarray]) -> None:
+    def read(
+        self,
+        shard: int,
+        count: int,
+        rows: list[int],
+        checksums: list[int],
+        targets: list[np.ndarray],
+        direct: bool = False,
+    ) -> None:
         """From a shard of `count` rows, read each row into its target's bytes. `checksums` are the index's."""
         path, stride = self.file(shard), self.row_bytes + 4
         try:
             descriptor = os.open(path, os.O_RDONLY)
         except FileNotFoundError:
             raise Damage(path, "is missing") from None
-        stored = [bytearray(4) for _ in rows]
+        stored = np.zeros((len(rows), 4), np.uint8)
         try:
             footer = _footer(count, self.shard_rows, self.row_bytes)
             if os.pread(descriptor, len(footer) + 1, count * stride) != footer:
@@ -125,11 +155,13 @@ class RowArray:
             buffers: list[Any] = [buffer for pair in zip(targets, stored, strict=True) for buffer in pair]
             runs = [place for place, row in enumerate(rows) if not place or row != rows[place - 1] + 1]
             for start, end in itertools.pairwise([*runs, len(rows)]):
-                os.preadv(descriptor, buffers[2 * start : 2 * end], rows[start] * stride)
+                (_read_direct if direct else os.preadv)(descriptor, buffers[2 * start : 2 * end], rows[start] * stride)
         finally:
             os.close(descriptor)
-        for row, expected, target, own in zip(rows, checksums, targets, stored, strict=True):
-            if not google_crc32c.value(target) == expected == int.from_bytes(own, "little"):
+        for row, expected, target, in_file in zip(
+            rows, checksums, targets, stored.view("<u4").ravel().tolist(), strict=True
+        ):
+            if not google_crc32c.value(target) == expected == in_file:
                 raise Damage(path, f"fails its checksum in row {row}")
 
 

@@ -19,11 +19,14 @@ def bench(
         list[str] | None, typer.Option(help="training, extraction, decoding, reading or commands; repeatable.")
     ] = None,
     device: Annotated[str, typer.Option(help=Compute.model_fields["device"].description)] = "auto",
-    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    repeats: Annotated[
+        int | None, typer.Option(min=1, help="Runs to take the median of. Default: 3, or 1 with --quick.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the rows that show whether a GPU is well used.")] = False,
     small: Annotated[bool, typer.Option("--small", help="Toy sizes, to check that it runs.")] = False,
 ) -> Outcome:
     """Time this tool beside its baselines, on this machine."""
-    found = tmask_cache.run_bench(workspace, only=only or (), device=device, repeats=repeats, small=small)
+    found = tmask_cache.run_bench(workspace, only=only or (), device=device, repeats=repeats, small=small, quick=quick)
 
     def number(value: float | None) -> str:
         return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -13,6 +13,7 @@ from tmask_cache.cache.reader import TokenCache
 from tmask_cache.system.hardware import host_buffer, made_aside, out_of_memory, to_device
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import progress
+from tmask_cache.system.resources import free_memory
 
 _RAM = torch.device("cpu")
 _BYTES_PER_LOAD = 64 * 2**20
@@ -54,10 +55,15 @@ class RowStore:
         self._row_bytes = sum(array.row_bytes for array in self._arrays.values())
         self._rows = np.flatnonzero(np.bincount(rows[rows >= 0]))
         self._blocks: list[_Block] = []
+        self.direct: set[str] = set()
+        """The arrays that are streamed round the system's file cache."""
         if budget:
             self._allocate(budget)
         if self._blocks:
             self._load()
+        # At twice the free RAM, few rows would still be cached when a shuffled epoch comes to them again.
+        streamed, cacheable = len(self._rows) - self._held, 2 * free_memory()
+        self.direct = {name for name, array in self._arrays.items() if streamed * array.row_bytes > cacheable}
 
     @property
     def place(self) -> str:
@@ -174,6 +180,8 @@ class RowStore:
 
     def _staging(self, name: str, count: int) -> Tensor:
         array = self._arrays[name]
+        if self._device == _RAM:  # NumPy asks for huge pages. Small ones cost more in faults than the reading does.
+            return torch.from_numpy(array.empty(count))
         return host_buffer((count, *array.row_shape), getattr(torch, array.dtype), self._device)
 
     def _read(self, name: str, rows: np.ndarray, out: Tensor, parts: list[slice]) -> None:
@@ -183,4 +191,6 @@ class RowStore:
             slice(at, min(at + at_once, part.stop)) for part in parts for at in range(part.start, part.stop, at_once)
         ]
         with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(lambda piece: self._cache.read(name, rows[piece], target[piece]), pieces))
+            list(
+                pool.map(lambda piece: self._cache.read(name, rows[piece], target[piece], name in self.direct), pieces)
+            )

@@ -10,6 +10,7 @@ from tmask_cache.settings import Compute, Names
 
 MAX_DEVICES = 64
 MAX_JOBS = 1000
+# Extraction could use more, but a job that asks for more than its share of a node may be refused.
 _CORES_PER_GPU = 8
 _SLURM_ONLY = ("jobs", "gpus", "cores", "time", "partition", "account", "sbatch")
 # These end up in a batch script, where a line break would start a command.

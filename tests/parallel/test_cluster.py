@@ -95,7 +95,7 @@ def test_the_batch_script_asks_for_what_was_set(slurm_programs, tmp_path):
         (["gres=gpu:a100:2"], 2, {"gres": "gpu:a100:2", "cpus_per_task": 16}),
         (["gres=gpu:a100"], 1, {"gres": "gpu:a100", "cpus_per_task": 8}),
         (["gres=gpu:1g.5gb:2,scratch:9,gpu:t4"], 3, {"gres": "gpu:1g.5gb:2,scratch:9,gpu:t4", "cpus_per_task": 24}),
-        (["gres=scratch:100"], 1, {"gres": "gpu:1,scratch:100", "cpus_per_task": 8}),
+        (["gres=shard:4"], 1, {"gres": "shard:4", "cpus_per_task": 8}),
         (["gpus=a100:4"], 4, {"gpus": "a100:4", "cpus_per_task": 32}),
         (["gpus-per-node=2", "cpus-per-gpu=12"], 2, {"gpus_per_node": "2", "cpus_per_gpu": "12"}),
         (["gpus-per-task=2", "cpus-per-task=40"], 2, {"gpus_per_task": "2", "ntasks": 1, "cpus_per_task": "40"}),

@@ -51,6 +51,7 @@ def sbatch_options(cluster: Cluster) -> dict[str, Any]:
         "partition": cluster.partition,
         "account": cluster.account,
         "cpus-per-task": cluster.job_cores,
+        "gres": cluster.job_gpus and cluster.sbatch_gpus is None and f"gpu:{cluster.job_gpus}",
         "mem": cluster.memory_gb and f"{math.ceil(cluster.memory_gb * 1e9 / 2**20)}M",
     }
     asked = cluster.sbatch_given
@@ -60,8 +61,6 @@ def sbatch_options(cluster: Cluster) -> dict[str, Any]:
     if asked.keys() & {"mem-per-cpu", "mem-per-gpu"}:
         del options["mem"]
     options |= {name: value or True for name, value in asked.items()}
-    if cluster.job_gpus and cluster.sbatch_gpus is None:
-        options["gres"] = ",".join(filter(None, [f"gpu:{cluster.job_gpus}", asked.get("gres")]))
     if "gpus-per-task" in asked:
         options.setdefault("ntasks", 1)
     return {name.replace("-", "_"): value for name, value in options.items() if value}

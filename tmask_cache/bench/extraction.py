@@ -93,7 +93,9 @@ def extraction_rows(video: Path, rig: Rig) -> Iterator[Row]:
         source = identify(video.name, video)
         register(layout.path, [source], Sampling())
         keys = make_keys(source.id, 0, wanted)
-        assert not encode_frames(layout.path, keys, {source.id: (video, source)}, encoder, lambda count: None).failures
+        assert not encode_frames(
+            [layout.path], keys, {source.id: (video, source)}, [encoder], lambda count: None
+        ).failures
 
     @torch.no_grad()
     def plain(clips: int, windows: Sequence[slice], autocast: bool) -> None:

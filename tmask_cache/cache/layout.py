@@ -1,12 +1,14 @@
 """The files of one cache, and its description. docs/formats.md has the same in prose."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.shards import IndexArray, RowArray
@@ -14,13 +16,16 @@ from tmask_cache.errors import CacheError
 from tmask_cache.settings import Sampling
 from tmask_cache.system.files import check_version, digest, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks the identity's `blocks`, and has another checksum in its list of videos. Both are read."""
 REPAIR = "Run `tmask-cache verify --repair`, then `tmask-cache extract`."
 DESCRIPTIONS = ("records/zarr.json", "zarr.json")
 """The description is kept twice: it is the one thing that repair could not otherwise rebuild."""
 
 _SHARD_BYTES = 64 * 2**20
 _MOST_SHARD_ROWS = 256
+# A GPU can fill a shard in less than filelock's usual wait between attempts.
+_LOCK_POLL_SECONDS = 0.005
 
 
 def shard_rows(identity: Identity) -> int:
@@ -53,7 +58,8 @@ class Layout:
             sound = False
         if not sound:
             raise CacheError(f"{path / file} is damaged. {REPAIR}")
-        check_version(path, described["format_version"], FORMAT_VERSION)
+        if described["format_version"] != 1:
+            check_version(path, described["format_version"], FORMAT_VERSION)
         samplings = tuple(Sampling(**sampling) for sampling in described["samplings"])
         return cls(path, Identity(**described["identity"]), described["shard_rows"], samplings)
 
@@ -106,9 +112,11 @@ class Layout:
         """The shards that a writer has begun and not finished."""
         return {int(file.stem) for file in self.claims.glob("[0-9]*.npy")}
 
-    def lock(self) -> BaseFileLock:
+    @contextmanager
+    def lock(self) -> Iterator[None]:
         """Held briefly by whoever changes the list of shards, of videos or of samplings."""
-        return FileLock(self.path / "records" / "lock")
+        with FileLock(self.path / "records" / "lock").acquire(poll_interval=_LOCK_POLL_SECONDS):
+            yield
 
     def resize(self, shards: int) -> None:
         # The index goes last: its length is the number of shards.

@@ -29,6 +29,7 @@ def verify_cache(path: Path, repair: bool = False) -> tuple[int, list[str]]:
             faults.append(f"{layout.videos} is missing or damaged")
             if repair:
                 # Tokens are filed by content, so `extract` finds them again when it lists the videos anew.
+                layout.write()
                 write_videos(layout.videos, [])
         claimed = layout.claimed()
 

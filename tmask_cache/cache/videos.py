@@ -13,9 +13,8 @@ from tmask_cache.cache.layout import REPAIR
 from tmask_cache.errors import CacheError
 from tmask_cache.system.files import replacing
 
-# Parquet's own checksums leave out its footer, so a hash of the whole file is written into a blank in that footer.
-_SEAL = b"sha256:"
-_BLANK = b"0" * 64
+_COLUMNS = {"name": pa.string(), "id": pa.int64(), "size": pa.int64(), "stamp": pa.string(), "seek": pa.binary()}
+_SCHEMA = pa.schema({**_COLUMNS, "microseconds": pa.large_list(pa.int64())})
 
 
 @dataclass(frozen=True)
@@ -33,11 +32,8 @@ class Video:
 
 class Videos(Mapping[str, Video]):
     def __init__(self, path: Path) -> None:
-        data = path.read_bytes() if path.exists() else b""
-        at = data.rfind(_SEAL) + len(_SEAL)
-        if hashlib.sha256(data[:at] + _BLANK + data[at + 64 :]).hexdigest().encode() != data[at : at + 64]:
+        if (table := _sound_table(path)) is None:
             raise CacheError(f"{path}, the cache's list of videos, is missing or damaged. {REPAIR}")
-        table = pq.ParquetFile(pa.BufferReader(data)).read()
         self._columns = {name: table[name].to_pylist() for name in ("id", "size", "stamp", "seek")}
         self._places = {name: place for place, name in enumerate(table["name"].to_pylist())}
         times = table["microseconds"].combine_chunks()
@@ -61,16 +57,37 @@ class Videos(Mapping[str, Video]):
 
 def write_videos(path: Path, videos: Iterable[Video]) -> None:
     listed = sorted(videos, key=lambda video: video.name)
-    types = {"name": pa.string(), "id": pa.int64(), "size": pa.int64(), "stamp": pa.string(), "seek": pa.binary()}
-    types["microseconds"] = pa.large_list(pa.int64())
-    table = pa.table({key: pa.array([getattr(video, key) for video in listed], kind) for key, kind in types.items()})
-    sink = pa.BufferOutputStream()
-    encodings = {"microseconds.list.element": "DELTA_BINARY_PACKED"}
-    options = {"store_schema": False, "use_dictionary": False, "write_statistics": False, "column_encoding": encodings}
-    with pq.ParquetWriter(sink, table.schema, **options) as writer:
-        writer.write_table(table)
-        writer.add_key_value_metadata({"checksum": _SEAL + _BLANK})
-    data = sink.getvalue().to_pybytes()
-    at = data.rfind(_SEAL) + len(_SEAL)
+    columns = {name: [getattr(video, name) for video in listed] for name in _SCHEMA.names}
+    table = pa.table(columns, _SCHEMA)
     with replacing(path) as partial:
-        partial.write_bytes(data[:at] + hashlib.sha256(data).hexdigest().encode() + data[at + 64 :])
+        pq.write_table(
+            table.replace_schema_metadata({"content_sha256": _content_digest(table)}),
+            partial,
+            use_dictionary=False,
+            write_statistics=False,
+            column_encoding={"microseconds.list.element": "DELTA_BINARY_PACKED"},
+        )
+
+
+def _content_digest(table: pa.Table) -> bytes:
+    """Of the values and not of the file, so that the file can hold it."""
+    times = table["microseconds"].combine_chunks()
+    whole = hashlib.sha256(repr([table[name].to_pylist() for name in _COLUMNS if name != "seek"]).encode())
+    for part in (*table["seek"].to_pylist(), times.offsets.to_numpy().astype("<i8"), times.values.to_numpy()):
+        whole.update(part)
+    return whole.hexdigest().encode()
+
+
+def _sound_table(path: Path) -> pa.Table | None:
+    data = path.read_bytes() if path.exists() else b""
+    try:
+        file = pq.ParquetFile(pa.BufferReader(data))
+        if stated := file.metadata.metadata.get(b"checksum", b"").removeprefix(b"sha256:"):
+            # Format version 1: the hash of the file, with zeros in the hash's place.
+            return (
+                file.read() if hashlib.sha256(data.replace(stated, b"0" * 64)).hexdigest().encode() == stated else None
+            )
+        table = file.read()
+        return table if _content_digest(table) == file.metadata.metadata[b"content_sha256"] else None
+    except (pa.ArrowException, OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None

@@ -6,8 +6,8 @@ or an index, and a claim whose lock is free belonged to a process that died.
 """
 
 import shutil
-import time
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,9 +20,7 @@ from tmask_cache.cache.shards import Damage
 from tmask_cache.cache.videos import Video, Videos, write_videos
 from tmask_cache.errors import CacheError, UserError, some
 from tmask_cache.settings import Sampling
-from tmask_cache.system.files import PARTIAL, clear_partials, replacing, sync
-
-_POLL_SECONDS = 0.2
+from tmask_cache.system.files import PARTIAL, clear_partials, sync
 
 
 def create_cache(layout: Layout) -> None:
@@ -50,10 +48,11 @@ def register(path: Path, videos: Iterable[Video], sampling: Sampling, forget: Co
     if not changed and not forgotten and sampling.canonical() in layout.samplings:
         return
     with layout.lock():
+        # First, since it has the format's version.
+        Layout.read(path).serving(sampling).write()
         if changed or forgotten:
             merged = {**Videos(layout.videos), **changed}
             write_videos(layout.videos, [video for video in merged.values() if video.name not in forgotten])
-        Layout.read(path).serving(sampling).write()
 
 
 def record_depth(layout: Layout) -> None:
@@ -93,8 +92,8 @@ class Claim:
         return True
 
     def publish(self) -> None:
-        with replacing(self._file) as partial, partial.open("wb") as file:
-            np.save(file, self.keys, allow_pickle=False)
+        """Under the cache's lock. Only a living writer's claim is ever read, so its content needs no sync."""
+        np.save(self._file, self.keys, allow_pickle=False)
 
     def published(self) -> np.ndarray:
         return np.asarray(np.load(self._file, allow_pickle=False))
@@ -141,13 +140,13 @@ def clear_dead_claims(layout: Layout, spare: Iterable[int] = ()) -> None:
 class Writer:
     """Hands out claims until each of `keys` is in the cache, by this writer's work or another's."""
 
-    def __init__(self, path: Path, keys: np.ndarray) -> None:
+    def __init__(self, path: Path, keys: np.ndarray, wanted: np.ndarray | None = None) -> None:
         self.layout = Layout.read(path)
         self._keys, self._lookup = keys, KeyLookup(keys)
-        self._own: dict[int, Claim] = {}
+        self._claims: dict[int, Claim] = {}
         self._others: dict[int, np.ndarray] = {}
         """For each shard that another writer has in hand, the places of our keys in it."""
-        self._given_up = np.zeros(len(keys), bool)
+        self.unwanted = np.zeros(len(keys), bool) if wanted is None else ~wanted
         self._next = 0
         self.done_by_others = 0
         with self.layout.lock():
@@ -164,36 +163,54 @@ class Writer:
 
     def claim(self) -> Claim | None:
         """The next frames that nobody has in hand, or None when there are none just now."""
+        with self.claiming():
+            places = self.free_places(self.layout.shard_rows)
+            return self.take(places) if len(places) else None
+
+    @contextmanager
+    def claiming(self) -> Iterator[None]:
+        """Hold the cache's lock for `free_places` and `take`. The arrays grow once, by all that was taken."""
         with self.layout.lock():
             self._catch_up()
-            places = self._free_places()
-            if not len(places):
-                return None
-            claim = Claim(self.layout, self._seen, self._keys[places])
-            self.layout.claims.mkdir(exist_ok=True)
-            claim.hold()
-            self._own[claim.shard] = claim
-            claim.publish()
-            self._seen += 1
-            self.layout.resize(self._seen)
-            self._taken[places] = True
-            return claim
+            first = self._seen
+            try:
+                yield
+                if self._seen > first:
+                    sync(self.layout.claims)
+                    self.layout.resize(self._seen)
+            except BaseException:
+                # Before the cache's lock goes: the next writer may be given the same numbers.
+                for shard in self._claims.keys() & range(first, self._seen):
+                    self._claims.pop(shard).release()
+                raise
 
-    def give_up(self, video: int) -> None:
-        """Claim no more frames of a video that cannot be read."""
-        self._given_up |= self._keys[:, 0] == video
+    def free_places(self, most: int) -> np.ndarray:
+        """The first places in `keys` that are neither in the cache nor in anyone's hand."""
+        found, start = np.empty(0, np.int64), self._next
+        while len(found) < most and start < len(self._keys):
+            ahead = slice(start, start + 4 * most)
+            found = np.append(found, start + np.flatnonzero(~(self._taken[ahead] | self.unwanted[ahead])))
+            start = ahead.stop
+            self._next = int(found[0]) if len(found) else start
+        return found[:most]
 
-    def wait_for_others(self) -> bool:
-        """Pause if another writer holds some of our frames, since it may yet die. False when none does."""
-        waiting = any(len(places) for places in self._others.values())
-        if waiting:
-            time.sleep(_POLL_SECONDS)
-        return waiting
+    def take(self, places: np.ndarray) -> Claim:
+        claim = self._claims[self._seen] = Claim(self.layout, self._seen, self._keys[places])
+        self._seen += 1
+        self._taken[places] = True
+        self.layout.claims.mkdir(exist_ok=True)
+        claim.hold()
+        claim.publish()
+        return claim
+
+    @property
+    def depends_on_others(self) -> bool:
+        return any(not self.unwanted[places].all() for places in self._others.values())
 
     def close(self) -> None:
         """Discard the claims that were not committed."""
         try:
-            for claim in self._own.values():
+            for claim in self._claims.values():
                 claim.release()
             with self.layout.lock():
                 clear_dead_claims(self.layout)
@@ -203,33 +220,23 @@ class Writer:
     def _catch_up(self) -> None:
         try:
             claimed = self.layout.claimed()
-            self._own = {shard: claim for shard, claim in self._own.items() if shard in claimed}
-            clear_dead_claims(self.layout, spare=self._own)
+            self._claims = {shard: claim for shard, claim in self._claims.items() if shard in claimed}
+            clear_dead_claims(self.layout, spare=self._claims)
             claimed, shards = self.layout.claimed(), self.layout.index.shards()
             self._others |= {shard: np.empty(0, np.int64) for shard in range(self._seen, shards)}
             self._seen = shards
             for shard, places in list(self._others.items()):
                 if shard in claimed:
-                    self._others[shard] = self._take(Claim(self.layout, shard, np.empty(0)).published())
+                    self._others[shard] = self._mark_taken(Claim(self.layout, shard, np.empty(0)).published())
                     continue
                 del self._others[shard]
                 self._taken[places] = False
                 self._next = int(places.min(initial=self._next))
-                self.done_by_others += len(self._take(self.layout.index.entries(shard)[:, :3]))
+                self.done_by_others += len(self._mark_taken(self.layout.index.entries(shard)[:, :3]))
         except Damage as damage:
             raise CacheError(f"{damage}. {REPAIR}") from None
 
-    def _take(self, keys: np.ndarray) -> np.ndarray:
+    def _mark_taken(self, keys: np.ndarray) -> np.ndarray:
         places = self._lookup.find(keys)
         self._taken[places[places >= 0]] = True
         return places[places >= 0]
-
-    def _free_places(self) -> np.ndarray:
-        found = np.empty(0, np.int64)
-        wanted = self.layout.shard_rows
-        while len(found) < wanted and self._next < len(self._keys):
-            ahead = slice(self._next, self._next + 4 * wanted)
-            free = self._next + np.flatnonzero(~(self._taken[ahead] | self._given_up[ahead]))
-            found = np.append(found, free[: wanted - len(found)])
-            self._next = int(found[-1]) + 1 if len(found) == wanted else min(ahead.stop, len(self._keys))
-        return found

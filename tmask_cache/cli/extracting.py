@@ -1,32 +1,70 @@
 """`extract`."""
 
+from pathlib import Path
+
 import typer
+from pydantic import Field
 
 import tmask_cache
+from tmask_cache.cache.settings import Encoding
 from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.parallel.cluster import Cluster
-from tmask_cache.settings import Sampling, Task
+from tmask_cache.settings import Names, Sampling, Task
 from tmask_cache.workspace import Workspace
 
 app = typer.Typer()
 
 
+class ExtractOptions(ExtractSettings):
+    """On the command line, what may repeat is always a list."""
+
+    backbone: Names = Field(
+        default=(),
+        description=f"{Encoding.model_fields['backbone'].description} Repeatable. Default: {Encoding().backbone}.",
+    )
+    layer: tuple[int, ...] = Field(
+        default=(), description="Stop after this block, from 1; repeatable. Default: those cached, else the last."
+    )
+
+
 @command(app, "extract")
-def extract(settings: ExtractSettings, compute: Cluster, workspace: str | None, dry_run: DryRun = False) -> Outcome:
+def extract(settings: ExtractOptions, compute: Cluster, workspace: str | None, dry_run: DryRun = False) -> Outcome:
     """Run the backbone over the frames that the clips need, and cache the tokens."""
     done = tmask_cache.extract_tokens(settings, workspace, compute, dry_run=dry_run)
 
     def text() -> None:
-        from tmask_cache.cache.choice import cache_paths
-
         if dry_run:
-            print(f"{done.frames_needed:,} frames to encode, {done.bytes_needed / 1e9:,.2f} GB, into {done.cache}")
+            caches = ", ".join(map(str, done.caches))
+            print(f"{done.frames_needed:,} frames to encode, {done.bytes_needed / 1e9:,.2f} GB, into {caches}")
             return
         print(f"Encoded {done.frames_encoded:,} frames and reused {done.frames_reused:,} in {done.seconds:,.1f} s.")
-        print(f"Cache: {done.cache}")
-        cache = done.cache.name if len(cache_paths(Workspace(workspace))) > 1 else None
-        show.next_step("fit-threshold", cache=cache, **settings.given(Sampling), **settings.given(Task))
+        for cache in done.caches:
+            print(f"Cache: {cache}")
+        _suggest(done.cache, settings, Workspace(workspace))
 
     return Outcome(done, text)
+
+
+def _suggest(cache: Path, settings: ExtractSettings, workspace: Workspace) -> None:
+    """`fit-threshold`, if this extraction covered the training clips of a view."""
+    from tmask_cache.cache.choice import cache_paths
+    from tmask_cache.manifest.clips import distinct
+    from tmask_cache.manifest.store import load_manifest
+
+    manifest = load_manifest(workspace)
+    clips = manifest.select(*manifest.resolve(settings.task, settings.split), parts=["train"])
+    cached = tmask_cache.open_cache(cache).videos
+    trainable, named = distinct(clips["view"]), manifest.view_names(settings.view)
+    videos = zip(clips["view"].to_pylist(), clips["video"].to_pylist(), strict=True)
+    views = sorted({view for view, video in videos if view in named and video in cached})
+    if not views or (settings.part and "train" not in settings.part):
+        return
+    show.next_step(
+        "fit-threshold",
+        cache=None if cache_paths(workspace) == [cache] else cache.name if cache.parent == workspace.caches else cache,
+        train_view=None if len(trainable) == 1 or manifest.default_train_view in views else views[0],
+        **settings.given(Sampling),
+        **settings.given(Task),
+    )

@@ -1,5 +1,6 @@
 """`paper`: the T-Mask study from a manifest to its report."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tmask_cache.commands.paper_settings import BACKBONES, PIPELINES, QUICK, StudySettings
 from tmask_cache.commands.report import build_report
+from tmask_cache.errors import UserError
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.manifest.clips import ALL_VIEWS, Manifest
 from tmask_cache.manifest.store import load_manifest
@@ -51,28 +53,47 @@ def run_paper(
     task, first_split = manifest.resolve(settings.task, settings.split)
     splits = manifest.splits(task) if settings.all_splits else [first_split]
     train_views = {split: training_views(manifest, task, split, settings.train_view) for split in splits}
-    given = {name: value for name, value in settings.given().items() if name != "backbone"}
+    given = {name: value for name, value in settings.given().items() if name not in ("backbone", "layer")}
     training = ProbeSettings().changed(**(QUICK if settings.quick else {}))
     training = training.changed(**{name: value for name, value in given.items() if name in ProbeSettings.model_fields})
     encoding = ExtractSettings(**{name: value for name, value in given.items() if name in ExtractSettings.model_fields})
+    backbones, layers = tuple(dict.fromkeys(settings.backbone or BACKBONES)), tuple(dict.fromkeys(settings.layer))
+    # Without a layer the study is the paper's, whichever layers the workspace has.
+    encoding = encoding.changed(backbone=backbones, layer=layers or None, task=task)
+    pipelines = {
+        name: settings.pipeline or (PIPELINES if name == backbones[0] else PIPELINES[:1]) for name in backbones
+    }
+    studied = list(itertools.product(backbones, layers or [None]))
 
     extracted: list[Extracted] = []
     runs: list[SweepRun] = []
-    for number, backbone in enumerate(dict.fromkeys(settings.backbone or BACKBONES)):
-        pipelines = settings.pipeline or (PIPELINES[:1] if number else PIPELINES)
-        for split, views in train_views.items():
-            own = training.changed(task=task, split=split, train_view=views)
-            # Before the extraction, which may take hours, so that a mistake in a pipeline shows at once.
-            wanted = _expanded(pipelines, manifest, own.changed(backbone=backbone), seeds)
-            log.info(f"{backbone}, split {split}: {', '.join(pipelines)}.")
-            frames = encoding.changed(backbone=backbone, task=task, split=split)
-            done = _extract(frames, views, workspace, compute, dry_run, settings.exclude_missing)
-            extracted += done
-            if dry_run and any(part.frames_needed for part in done):
-                runs += [SweepRun(one.model_dump(mode="json"), "needs extraction") for one in wanted]
+    for split, views in train_views.items():
+        on_split = training.changed(task=task, split=split, train_view=views)
+        # Before the extraction, which may take hours, so that a mistake in a pipeline shows at once.
+        wanted = {
+            name: _expanded(pipelines[name], manifest, on_split.changed(backbone=name), seeds) for name in backbones
+        }
+        if not layers and any(one.layer for listed in wanted.values() for one in listed):
+            raise UserError("A pipeline names layers. Give them to `paper` as --layer N, or run it with `sweep`.")
+        done = _extract(encoding.changed(split=split), views, workspace, compute, dry_run, settings.exclude_missing)
+        extracted += done
+        if len(done[0].caches) < len(studied):
+            raise UserError(f"Some of {', '.join(backbones)} are the same model. Give each model once.")
+        for (backbone, layer), cache in zip(studied, done[0].caches, strict=True):
+            log.info(
+                f"{backbone}{f', layer {layer}' if layer else ''}, split {split}: {', '.join(pipelines[backbone])}."
+            )
+            if dry_run and any(cache in part.unfilled for part in done):
+                planned = _expanded(
+                    pipelines[backbone], manifest, on_split.changed(backbone=backbone, layer=layer), seeds
+                )
+                runs += [SweepRun(one.model_dump(mode="json"), "needs extraction") for one in planned]
             else:
-                own = own.changed(cache=str(done[0].cache))
-                runs += run_sweep(pipelines, workspace, compute, overrides=own, seeds=seeds, dry_run=dry_run).runs
+                overrides = on_split.changed(cache=str(cache), layer=None)
+                swept = run_sweep(
+                    pipelines[backbone], workspace, compute, overrides=overrides, seeds=seeds, dry_run=dry_run
+                )
+                runs += swept.runs
     frames_needed, size = (sum(getattr(part, name) for part in extracted) for name in ("frames_needed", "bytes_needed"))
     if dry_run:
         return Study(frames_needed, size, runs, None, [])
@@ -105,11 +126,8 @@ def _extract(
     test_views = [ALL_VIEWS, *(view for view in train_views if view not in manifest.view_names([ALL_VIEWS]))]
     done: list[Extracted] = []
     for views, parts in ((train_views, ["train", "val"]), (test_views, ["test"])):
-        own = settings.changed(view=views, part=parts)
-        if done and not dry_run:
-            own = own.changed(cache=str(done[0].cache))
         try:
-            done.append(extract_tokens(own, workspace, compute, dry_run=dry_run))
+            done.append(extract_tokens(settings.changed(view=views, part=parts), workspace, compute, dry_run=dry_run))
         except IncompleteExtraction as error:
             if not exclude_missing:
                 raise

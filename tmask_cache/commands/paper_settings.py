@@ -1,9 +1,9 @@
 """The settings of `paper`. Those that `extract` and `train-probe` also have are theirs, defaults included."""
 
 from copy import copy
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError
@@ -22,6 +22,12 @@ class StudySettings(Sampling, Task):
     """What the study extracts and trains."""
 
     backbone: Names = Field(default=(), description=f"Repeatable. Default: {' and '.join(BACKBONES)}.")
+    layer: Annotated[tuple[int, ...], BeforeValidator(lambda given: (given,) if isinstance(given, int) else given)] = (
+        Field(
+            default=(),
+            description="Run the study on this block of each backbone, from 1; repeatable. Default: the last.",
+        )
+    )
     pipeline: Names = Field(
         default=(),
         description=f"Run these on every backbone; repeatable. Default: {', '.join(PIPELINES)} on the first backbone, "

@@ -1,12 +1,11 @@
 """Encoding planned frames in worker processes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from tmask_cache.cache.index import Index, KeyLookup
 from tmask_cache.cache.layout import Layout
@@ -14,14 +13,15 @@ from tmask_cache.cache.videos import Videos, write_videos
 from tmask_cache.cache.writer import clear_dead_claims
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Sources
-from tmask_cache.extract.loop import Work, encode_frames
+from tmask_cache.extract.loop import Work, by_backbone, encode_frames
+from tmask_cache.extract.target import Target
 from tmask_cache.parallel.worker import Worker
 from tmask_cache.parallel.workers import Workers, own_device
 from tmask_cache.system.files import replacing
 from tmask_cache.system.progress import progress
 from tmask_cache.workspace import Workspace
 
-_KEYS, _VIDEOS = "frames.npy", "videos.parquet"
+_KEYS, _VIDEOS = "frames.npz", "videos.parquet"
 
 
 class Arrivals:
@@ -31,9 +31,8 @@ class Arrivals:
         self._index, self._lookup = layout.index, KeyLookup(keys)
         self._unfinished, self._shards = (set(before.claimed), before.shards) if before else (set(), 0)
         self.held = np.zeros(len(keys), bool)
-        self._count = 0
 
-    def count(self) -> int:
+    def update(self) -> np.ndarray:
         shards = self._index.shards()
         self._unfinished.update(range(self._shards, shards))
         self._shards = shards
@@ -41,61 +40,71 @@ class Arrivals:
             self._unfinished.remove(shard)
             places = self._lookup.find(self._index.entries(shard)[:, :3])
             self.held[places[places >= 0]] = True
-            self._count += int((places >= 0).sum())
-        return self._count
+        return self.held
 
 
 def encode_on_workers(
     workers: Workers,
     workspace: Workspace,
-    layout: Layout,
+    targets: Sequence[Target],
     keys: np.ndarray,
+    wanted: np.ndarray,
     sources: Sources,
-    backbone: str,
-    before: Index | None,
+    before: Sequence[Index | None],
 ) -> Work:
-    """As `encode_frames`. `before` is the index that lacked `keys`, if the cache existed."""
-    folder, arrivals = workers.job_folder(workspace, "extract"), Arrivals(layout, keys, before)
-    wanted = [sources[video] for video in np.unique(keys[:, 0]).tolist()]
-    given = {"cache": str(layout.path), "backbone": backbone, "paths": {v.name: str(path) for path, v in wanted}}
+    """As `encode_frames`. `before` has the index that lacked the wanted keys, for each cache that existed."""
+    folder = workers.job_folder(workspace, "extract")
+    arrivals = [Arrivals(target.layout, keys, index) for target, index in zip(targets, before, strict=True)]
+
+    def lacking() -> np.ndarray:
+        return np.asarray((wanted & ~np.stack([cache.update() for cache in arrivals])).any(0))
+
+    def finished() -> int:
+        return len(keys) - int(lacking().sum())
+
+    needed = [sources[video] for video in np.unique(keys[:, 0]).tolist()]
+    given = {
+        "caches": [(str(target.layout.path), target.backbone) for target in targets],
+        "paths": {video.name: str(path) for path, video in needed},
+    }
     try:
-        write_videos(folder / _VIDEOS, [video for _, video in wanted])
+        write_videos(folder / _VIDEOS, [video for _, video in needed])
         with replacing(folder / _KEYS) as partial, partial.open("wb") as file:
-            np.save(file, keys, allow_pickle=False)
+            np.savez(file, keys=keys, wanted=wanted)
         with progress("Encoding", len(keys), "frames") as advance:
-            shards = math.ceil(len(keys) / layout.shard_rows)
-            records = workers.run(folder, encode_share, given, shards, arrivals.count, advance)
+            pieces = math.ceil(len(keys) / min(target.layout.shard_rows for target in targets))
+            records = workers.run(folder, encode_share, given, pieces, finished, advance)
     finally:
         for name in (_KEYS, _VIDEOS):
             (folder / name).unlink(missing_ok=True)
-    with layout.lock():
-        clear_dead_claims(layout)
-    # A killed worker counted frames that it never wrote, and the cache may have gained another command's.
-    encoded = min(arrivals.count(), sum(record.get("frames", 0) for record in records))
+    for target in targets:
+        with target.layout.lock():
+            clear_dead_claims(target.layout)
+    # A killed worker counted frames that it never wrote, and a cache may have gained another command's.
+    encoded = min(finished(), sum(record.get("frames", 0) for record in records))
     causes = dict(failure for record in records for failure in record.get("failures", ()))
-    lacking = set(keys[~arrivals.held, 0].tolist())
-    return Work(encoded, {video: cause for video, cause in causes.items() if video in lacking})
+    unfinished = set(keys[lacking(), 0].tolist())
+    return Work(encoded, {video: cause for video, cause in causes.items() if video in unfinished})
 
 
-class _ReportingEncoder(Encoder):
-    """Keeps its count of frames on disk, where it survives the worker."""
-
-    worker: Worker
-    frames = 0
-
-    def start(self, pixels: Tensor) -> Callable[[], dict[str, np.ndarray]]:
-        rows = super().start(pixels)
-        self.frames += len(pixels)
-        self.worker.report(frames=self.frames)
-        return rows
-
-
-def encode_share(worker: Worker, cache: str, backbone: str, paths: dict[str, str]) -> dict[str, Any]:
-    keys = np.load(worker.folder / _KEYS, allow_pickle=False)
+def encode_share(worker: Worker, caches: list[tuple[str, str]], paths: dict[str, str]) -> dict[str, Any]:
+    """`caches` has each cache's path, with the name that loads its backbone."""
+    with np.load(worker.folder / _KEYS, allow_pickle=False) as planned:
+        keys, wanted = planned["keys"], planned["wanted"]
     sources = {video.id: (Path(paths[name]), video) for name, video in Videos(worker.folder / _VIDEOS).items()}
-    encoder = _ReportingEncoder.matching(Layout.read(Path(cache)).identity, own_device(worker), backbone)
-    assert isinstance(encoder, _ReportingEncoder)
-    encoder.worker = worker
+    device = own_device(worker)
+    groups = by_backbone((backbone, Layout.read(Path(cache)).identity) for cache, backbone in caches)
+    encoders = [Encoder.matching(identities, device, backbone) for backbone, identities in groups.items()]
     with progress("Encoding", len(keys), "frames") as advance:
-        work = encode_frames(Path(cache), keys, sources, encoder, advance)
+        work = encode_frames(
+            [Path(cache) for cache, _ in caches],
+            keys,
+            sources,
+            encoders,
+            advance,
+            wanted=wanted,
+            memory_gb=worker.memory_gb,
+            # On disk, the count survives the worker.
+            record=lambda frames: worker.report(frames=frames),
+        )
     return {"frames": work.frames_encoded, "failures": list(work.failures.items())}

@@ -1,27 +1,28 @@
-"""`extract`: from a manifest and settings to a filled cache."""
+"""`extract`: from a manifest and settings to filled caches."""
 
 import shutil
 import time
+from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.cache.layout import Layout
+from tmask_cache.cache.index import KeyLookup
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.videos import Video
 from tmask_cache.cache.writer import clear_dead_claims, create_cache, record_depth, register
 from tmask_cache.errors import UserError, some
 from tmask_cache.extract.distribute import encode_on_workers
 from tmask_cache.extract.encoder import Encoder
-from tmask_cache.extract.loop import Work, encode_frames
-from tmask_cache.extract.plan import plan_frames
+from tmask_cache.extract.loop import Work, by_backbone, encode_frames
+from tmask_cache.extract.plan import joined, plan_frames
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.extract.sources import identify_all
-from tmask_cache.extract.target import target_cache, target_sampling
+from tmask_cache.extract.target import Target, find_targets
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.parallel.workers import Workers
@@ -33,18 +34,25 @@ from tmask_cache.workspace import Workspace
 
 @dataclass(frozen=True)
 class Extracted:
+    """A frame counts once, however many caches it is for. Bytes are summed over the caches."""
+
     cache: Path
+    """The first of `caches`."""
     frames_needed: int
-    """Wanted frames that the cache did not hold at the start."""
+    """Wanted frames that a cache did not hold at the start."""
     frames_encoded: int
     frames_reused: int
     bytes: int
-    """What all the wanted frames take in the cache."""
+    """What all the wanted frames take."""
     bytes_needed: int
     seconds: float
     trimmed_clips: int
     skipped_views: list[str]
     failures: list[str] = field(default_factory=list)
+    caches: list[Path] = field(default_factory=list)
+    """Backbone by backbone, and layer by layer."""
+    unfilled: list[Path] = field(default_factory=list)
+    """Those of `caches` that lacked frames at the start."""
 
 
 class IncompleteExtraction(UserError):
@@ -66,7 +74,7 @@ def extract_tokens(
     *,
     dry_run: bool = False,
 ) -> Extracted:
-    """Encode every frame that the chosen clips need and the cache lacks."""
+    """Encode every frame that the chosen clips need and a cache lacks."""
     started = time.perf_counter()
     settings, workspace, compute = settings or ExtractSettings(), Workspace(workspace), compute or Compute()
     manifest = load_manifest(workspace)
@@ -77,79 +85,125 @@ def extract_tokens(
     )
     if not len(clips):
         raise UserError("No clip has the chosen view and part. `tmask-cache info` lists what there is.")
-    layout, backbone = target_cache(workspace, settings, device)
-    sampling = target_sampling(workspace, layout, settings)
-    cache = TokenCache(layout.path) if layout.path.exists() else None
-    known: Mapping[str, Video] = cache.videos if cache else {}
+    targets, backbones = find_targets(workspace, settings, device)
+    caches = [TokenCache(target.layout.path) if target.layout.path.exists() else None for target in targets]
+    known: Mapping[str, Video] = ChainMap(*(cache.videos for cache in caches if cache))  # type: ignore[arg-type]
 
     clips, skipped = _downloaded_views(manifest, clips, known, named=bool(set(settings.view) - {"all"}))
     paths = {name: manifest.path(name) for name in clips["video"].unique().to_pylist()}
     videos, unreadable = identify_all(paths, known)
     if replaced := [name for name, video in videos.items() if name in known and known[name].id != video.id]:
         log.info(f"These videos have other content than before, and are encoded anew: {some(replaced)}")
-    plan = plan_frames(clips, videos, sampling, settings.augment, settings.flip)
-    if cache:
-        cache.index.refuse_damage("Nothing can be added to this cache")
-    needed = plan.keys[~_held(cache, plan.keys)] if cache else plan.keys
-    reused = len(plan.keys) - len(needed)
-    log.info(
-        f"{len(clips):,} clips need {len(plan.keys):,} frames ({layout.identity.summary()}; {sampling.options()}). "
-        f"{reused:,} are cached; {len(needed):,} are to encode on {workers}, "
-        f"{len(needed) * layout.frame_bytes / 1e9:,.2f} GB."
+    samplings = dict.fromkeys(target.sampling for target in targets)
+    plans = {sampling: plan_frames(clips, videos, sampling, settings.augment, settings.flip) for sampling in samplings}
+    keys = joined([plan.keys for plan in plans.values()], videos)
+    planned = {sampling: _among(keys, plan.keys) for sampling, plan in plans.items()}
+    wanted = np.stack([planned[target.sampling] for target in targets])
+    lacking = np.stack([_lacking(cache, keys, row) for cache, row in zip(caches, wanted, strict=True)])
+    needed, unfilled = lacking.any(0), np.flatnonzero(lacking.any(1)).tolist()
+    frame_bytes = np.array([target.layout.frame_bytes for target in targets])
+    # Which clips are trimmed or faulty does not depend on the sampling.
+    plan = plans[targets[0].sampling]
+    result = Extracted(
+        cache=targets[0].layout.path,
+        caches=[target.layout.path for target in targets],
+        unfilled=[targets[place].layout.path for place in unfilled],
+        frames_needed=int(needed.sum()),
+        frames_encoded=0,
+        frames_reused=int((~needed).sum()),
+        bytes=int(wanted.sum(1) @ frame_bytes),
+        bytes_needed=int(lacking.sum(1) @ frame_bytes),
+        seconds=0,
+        trimmed_clips=plan.trimmed_clips,
+        skipped_views=skipped,
     )
-    if plan.trimmed_clips:
-        log.info(f"{plan.trimmed_clips:,} clips overran their video's end by a frame or two, and are trimmed.")
-    _check_disk(layout, len(needed))
+    _announce(result, len(clips), targets, workers)
+    _check_disk(result)
 
     work = Work()
-    if not dry_run and (videos or cache):
-        create_cache(layout)
-        # A name whose file is now unreadable must not go on pointing at its old content.
-        register(layout.path, videos.values(), sampling, forget=unreadable)
-        if settings.layer and cache and not cache.identity.blocks:
-            record_depth(layout)
+    if not dry_run and (videos or any(caches)):
+        for target, cache in zip(targets, caches, strict=True):
+            _prepare(target, cache, videos, paths, unreadable, by_number=any(settings.each("layer")))
+    if not dry_run and needed.any():
         sources = {
             video.id: (paths[name], video) for name, video in sorted(videos.items(), key=lambda v: paths[v[0]].exists())
         }
-        if len(needed) and workers.in_this_process:
-            with progress("Encoding", len(needed), "frames") as advance:
-                work = encode_frames(layout.path, needed, sources, Encoder(backbone, layout.identity, device), advance)
-        elif len(needed):
-            name = backbone.name
-            del backbone  # Each worker loads its own.
-            work = encode_on_workers(workers, workspace, layout, needed, sources, name, cache.index if cache else None)
-        elif layout.claimed():
-            with layout.lock():
-                clear_dead_claims(layout)
-    result = Extracted(
-        cache=layout.path,
-        frames_needed=len(needed),
-        frames_encoded=work.frames_encoded,
-        frames_reused=reused,
-        bytes=len(plan.keys) * layout.frame_bytes,
-        bytes_needed=len(needed) * layout.frame_bytes,
-        seconds=time.perf_counter() - started,
-        trimmed_clips=plan.trimmed_clips,
-        skipped_views=skipped,
-        failures=[*unreadable.values(), *work.failures.values(), *plan.faults],
+        # A cache that lacks nothing must not make its backbone run, or run deeper.
+        targets, keys, lacking = [targets[place] for place in unfilled], keys[needed], lacking[unfilled][:, needed]
+        if workers.in_this_process:
+            groups = by_backbone((target.backbone, target.layout.identity) for target in targets)
+            encoders = [Encoder(backbones[name], identities, device) for name, identities in groups.items()]
+            with progress("Encoding", len(keys), "frames") as advance:
+                folders = [target.layout.path for target in targets]
+                work = encode_frames(
+                    folders, keys, sources, encoders, advance, wanted=lacking, memory_gb=compute.memory_gb
+                )
+        else:
+            backbones.clear()  # Each worker loads its own.
+            before = [cache.index if (cache := caches[place]) else None for place in unfilled]
+            work = encode_on_workers(workers, workspace, targets, keys, lacking, sources, before)
+    failures = [*unreadable.values(), *work.failures.values(), *plan.faults]
+    result = replace(
+        result, frames_encoded=work.frames_encoded, seconds=time.perf_counter() - started, failures=failures
     )
     if result.failures:
         raise IncompleteExtraction(result)
     return result
 
 
-def _held(cache: TokenCache, keys: np.ndarray) -> np.ndarray:
-    """Which keys the cache holds. A shard that is visibly damaged must not pass for reused."""
+def _among(keys: np.ndarray, subset: np.ndarray) -> np.ndarray:
+    return np.ones(len(keys), bool) if len(subset) == len(keys) else KeyLookup(subset).find(keys) >= 0
+
+
+def _lacking(cache: TokenCache | None, keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Which of the wanted keys a cache lacks. A shard that is visibly damaged must not pass for reused."""
+    if cache is None:
+        return wanted
+    cache.index.refuse_damage("Nothing can be added to this cache")
     rows = cache.index.rows(keys)
-    cache.check_shards(rows[rows >= 0])
-    return rows >= 0
+    cache.check_shards(rows[wanted & (rows >= 0)])
+    return wanted & (rows < 0)
+
+
+def _announce(result: Extracted, clips: int, targets: list[Target], workers: Workers) -> None:
+    described = [f"{target.layout.identity.summary()}; {target.sampling.options()}" for target in targets]
+    listed = f" ({described[0]}). " if len(targets) == 1 else "".join(f"\n  {line}" for line in described) + "\n"
+    log.info(
+        f"{clips:,} clips need {result.frames_needed + result.frames_reused:,} frames"
+        f"{f' in {len(targets)} caches:' * (len(targets) > 1)}{listed}{result.frames_reused:,} are cached; "
+        f"{result.frames_needed:,} are to encode on {workers}, {result.bytes_needed / 1e9:,.2f} GB."
+    )
+    if result.trimmed_clips:
+        log.info(f"{result.trimmed_clips:,} clips overran their video's end by a frame or two, and are trimmed.")
+
+
+def _prepare(
+    target: Target,
+    cache: TokenCache | None,
+    videos: Mapping[str, Video],
+    paths: Mapping[str, Path],
+    unreadable: Mapping[str, str],
+    by_number: bool,
+) -> None:
+    """Make the cache or bring its records up to date. One that needs nothing is not written to."""
+    layout = target.layout
+    create_cache(layout)
+    # Of a file that is gone, another cache's record is no better than this one's.
+    current = [video for name, video in videos.items() if not (cache and name in cache.videos) or paths[name].exists()]
+    # A name whose file is now unreadable must not go on pointing at its old content.
+    register(layout.path, current, target.sampling, forget=unreadable)
+    if by_number and cache and not cache.identity.blocks:
+        record_depth(layout)
+    if layout.claimed():
+        with layout.lock():
+            clear_dead_claims(layout)
 
 
 def _downloaded_views(
     manifest: Manifest, clips: pa.Table, known: Mapping[str, Video], named: bool
 ) -> tuple[pa.Table, list[str]]:
     """Drive&Act's annotations cover all views, while each view's videos are a download of their own."""
-    if named or manifest.kind != "driveact":
+    if named or not manifest.separate_downloads:
         return clips, []
     pairs = clips.group_by(["view", "video"]).aggregate([]).to_pylist()
     present = {pair["view"] for pair in pairs if pair["video"] in known or manifest.path(pair["video"]).exists()}
@@ -160,9 +214,9 @@ def _downloaded_views(
     return clips.filter(pc.is_in(clips["view"], pa.array(sorted(present)))), skipped
 
 
-def _check_disk(layout: Layout, frames: int) -> None:
-    folder = next(path for path in (layout.path, *layout.path.parents) if path.exists())
-    needed, free = frames * layout.frame_bytes, shutil.disk_usage(folder).free
+def _check_disk(result: Extracted) -> None:
+    folder = next(path for path in (result.cache, *result.cache.parents) if path.exists())
+    needed, free = result.bytes_needed, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
             f"The tokens need {needed / 1e9:,.2f} GB, and {folder} has {free / 1e9:,.2f} GB free. Free some space, "

@@ -1,68 +1,139 @@
-"""Decode, encode and write at the same time, a shard at a time."""
+"""Claim, decode, encode and write at the same time. The thread that feeds the device only encodes."""
 
+import itertools
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 
-from tmask_cache.cache.writer import Claim, Writer
+from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.index import KeyLookup
+from tmask_cache.cache.writer import Claim
+from tmask_cache.cache.writers import Piece, Writers
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Decoded, Feed, Sources
-from tmask_cache.system.resources import cores
+from tmask_cache.system.prefetch import prefetched
 
-_SHARDS_AWAITING_WRITE = 2
-_MOST_DECODERS = 32
+_PIECES_AWAITING_WRITE = 2
+_WRITING_THREADS = 4
+_MOST_PIECES_CLAIMED_AT_ONCE = 8
+# Each claim holds a file open, and a process may be allowed only 256.
+_MOST_CLAIMS_AHEAD = 80
+
+Rows = Callable[[], list[dict[str, np.ndarray]]]
 
 
 @dataclass
 class Work:
     frames_encoded: int = 0
+    """A frame counts once, however many caches it went to."""
     failures: dict[int, str] = field(default_factory=dict)
     """The cause, by video id."""
 
 
+def by_backbone(identities: Iterable[tuple[str, Identity]]) -> dict[str, list[Identity]]:
+    """The identities that share an encoder, by the name that loads it."""
+    groups: dict[str, list[Identity]] = {}
+    for backbone, identity in identities:
+        groups.setdefault(backbone, []).append(identity)
+    return groups
+
+
 def encode_frames(
-    cache: Path, keys: np.ndarray, sources: Sources, encoder: Encoder, advance: Callable[[int], None]
+    caches: Sequence[Path],
+    keys: np.ndarray,
+    sources: Sources,
+    encoders: Sequence[Encoder],
+    advance: Callable[[int], None],
+    *,
+    wanted: np.ndarray | None = None,
+    memory_gb: float | None = None,
+    record: Callable[[int], None] = lambda frames: None,
 ) -> Work:
-    """Return once every key is in the cache or its video has failed. Any number of processes may run this at once."""
-    # A CPU backbone needs the cores far more than decoding does; a GPU waits for decoding.
-    decoders = min(_MOST_DECODERS, max(1, cores() // 8) if encoder.device.type == "cpu" else cores())
-    writer = Writer(cache, keys)
-    feed = Feed(sources, encoder.identity.encoding, encoder.device)
-    decoding, writing = ThreadPoolExecutor(decoders), ThreadPoolExecutor(_SHARDS_AWAITING_WRITE)
-    decodes: deque[tuple[Claim, Future[Decoded]]] = deque()
-    writes: deque[Future[None]] = deque()
+    """Return once every key is in its caches or its video has failed. Any number of processes may run this at once.
+
+    `wanted` [caches, keys] says which cache is to hold which key; by default each holds all. `record` is given the
+    count of encoded frames, off the device's thread, before the latest of them are written.
+    """
+    sources = {video: sources[video] for video in np.unique(keys[:, 0]).tolist()}
+    feed = Feed(sources, [encoder.identity.encoding for encoder in encoders], encoders[0].device)
+    writes: deque[list[Future[None]]] = deque()
     work, shown = Work(), 0
-    try:
+
+    def catch_up(most_waiting: int) -> None:
+        nonlocal shown
+        while len(writes) > most_waiting:
+            for write in writes.popleft():
+                write.result()
+        done = min(len(keys), work.frames_encoded + writers.done_by_others)
+        advance(done - shown)
+        shown = done
+
+    with (
+        closing(Writers(caches, keys, wanted)) as writers,
+        ThreadPoolExecutor(1) as recording,
+        ThreadPoolExecutor(_WRITING_THREADS) as writing,
+    ):
+        ahead = min(feed.pieces_ahead(writers.piece_frames, memory_gb), math.ceil(_MOST_CLAIMS_AHEAD / len(caches)))
         while True:
-            while len(decodes) <= decoders and (claim := writer.claim()):
-                decodes.append((claim, decoding.submit(feed.decode, claim.keys)))
-            # With nothing in hand, finish writing before waiting: the others may be waiting for us.
-            while len(writes) > (_SHARDS_AWAITING_WRITE - 1 if decodes else 0):
-                writes.popleft().result()
-            advance(work.frames_encoded + writer.done_by_others - shown)
-            shown = work.frames_encoded + writer.done_by_others
-            if not decodes:
-                if writer.wait_for_others():
-                    continue
+            with closing(_decoded_claims(writers, feed, ahead)) as pieces:
+                for piece, decoded in pieces:
+                    for video, cause in decoded.failures.items():
+                        work.failures.setdefault(video, cause)
+                        writers.give_up(video)
+                    catch_up(_PIECES_AWAITING_WRITE - 1)
+                    work.frames_encoded += len(decoded.keys)
+                    recorded = recording.submit(record, work.frames_encoded)
+                    encoded = _encode(piece, decoded, encoders)
+                    writes.append([writing.submit(_commit, recorded, *shard) for shard in encoded])
+            # Finish writing before waiting: the others may be waiting for us.
+            catch_up(0)
+            if not writers.wait_for_others():
                 return work
-            claim, future = decodes.popleft()
-            decoded = future.result()
-            for video, cause in decoded.failures.items():
-                work.failures.setdefault(video, cause)
-                writer.give_up(video)
-            writes.append(writing.submit(_commit, claim, decoded.keys, encoder.start(decoded.pixels)))
-            work.frames_encoded += len(decoded.keys)
-    finally:
-        feed.stopping.set()
-        decoding.shutdown(cancel_futures=True)
-        writing.shutdown()
-        feed.close()
-        writer.close()
 
 
-def _commit(claim: Claim, keys: np.ndarray, rows: Callable[[], dict[str, np.ndarray]]) -> None:
-    claim.commit(keys, rows())
+def _decoded_claims(writers: Writers, feed: Feed, ahead: int) -> Generator[tuple[Piece, Decoded], None, None]:
+    """Until nothing is left to claim just now. Claiming waits for the disk, so it has a thread of its own."""
+    # Once this has given nothing it claims no more, so no claim is left behind in the thread.
+    batches = iter(lambda: writers.claim(min(_MOST_PIECES_CLAIMED_AT_ONCE, math.ceil(ahead / 2))), [])
+    claimed: deque[Piece] = deque()
+
+    def keys() -> Iterator[np.ndarray]:
+        for _, batch in itertools.takewhile(lambda pair: pair[1], claiming):
+            claimed.extend(batch)
+            yield from (piece.keys for piece in batch)
+
+    with (
+        closing(prefetched(lambda _: next(batches, []), itertools.count(), threads=1)) as claiming,
+        closing(feed.ahead(keys(), ahead)) as pieces,
+    ):
+        for decoded in pieces:
+            yield claimed.popleft(), decoded
+
+
+def _encode(
+    piece: Piece, decoded: Decoded, encoders: Sequence[Encoder]
+) -> Iterator[tuple[Claim, np.ndarray, Rows, int]]:
+    """One pass through each backbone, over the frames that any of its caches claimed."""
+    for encoder, pixels in zip(encoders, decoded.squares, strict=True):
+        layers = {identity.fingerprint: layer for layer, identity in enumerate(encoder.identities)}
+        claims = [claim for claim in piece.claims if claim.layout.identity.fingerprint in layers]
+        if not claims:
+            continue
+        chosen = KeyLookup(np.concatenate([claim.keys for claim in claims])).find(decoded.keys) >= 0
+        rows = encoder.start_all(pixels if chosen.all() else pixels[torch.from_numpy(chosen)])
+        for claim in claims:
+            yield claim, decoded.keys[chosen], rows, layers[claim.layout.identity.fingerprint]
+
+
+def _commit(recorded: Future[None], claim: Claim, keys: np.ndarray, rows: Rows, layer: int) -> None:
+    recorded.result()
+    claimed = KeyLookup(claim.keys).find(keys) >= 0
+    chosen = slice(None) if claimed.all() else claimed
+    claim.commit(keys[chosen], {name: array[chosen] for name, array in rows()[layer].items()})

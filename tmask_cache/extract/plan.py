@@ -1,6 +1,6 @@
 """Which frames the chosen clips need."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,13 +46,23 @@ def plan_frames(
     keys = make_keys(all_ids[owner], 0, marked - firsts[owner])
 
     if augment:
-        own = pools.take(np.flatnonzero(training))
+        trained = pools.take(np.flatnonzero(training))
         for number in range(1, augment + 1):
             variants = variant_numbers(ids[training], spans.starts[training], spans.ends[training], number, flip)
             keys = np.concatenate(
-                [keys, make_keys(ids[training].repeat(own.sizes), variants.repeat(own.sizes), own.frames)]
+                [keys, make_keys(ids[training].repeat(trained.sizes), variants.repeat(trained.sizes), trained.frames)]
             )
         keys = keys[np.lexsort((keys[:, 2], keys[:, 0]))]
     if augment or len(set(all_ids.tolist())) < len(all_ids):
         keys = keys[KeyLookup(keys).distinct()]
     return Plan(keys, int(spans.trimmed.sum()), list(dict.fromkeys(spans.faults.values())))
+
+
+def joined(lists: Sequence[np.ndarray], videos: Mapping[str, Video]) -> np.ndarray:
+    """Several plans' keys as one plan's."""
+    if len(lists) == 1:
+        return lists[0]
+    keys = np.concatenate(lists)
+    order = KeyLookup(make_keys(np.array([video.id for video in videos.values()], np.int64), 0, np.zeros(1, np.int64)))
+    keys = keys[np.lexsort((keys[:, 2], order.find(keys * (1, 0, 0))))]
+    return keys[KeyLookup(keys).distinct()]

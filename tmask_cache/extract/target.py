@@ -1,9 +1,14 @@
-"""The cache and the sampling that an extraction is for. What the user leaves out comes from the existing cache."""
+"""The caches and samplings that an extraction is for. What the user leaves out comes from the existing caches."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from tmask_cache.backbones.catalogue import NAMED, Backbone, load_backbone
 from tmask_cache.cache.choice import backbone_name, cache_path, cache_paths, listing, served_samplings
+from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError
@@ -14,62 +19,104 @@ from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
 
-def target_cache(workspace: Workspace, settings: ExtractSettings, device: torch.device) -> tuple[Layout, Backbone]:
+@dataclass(frozen=True)
+class Target:
+    layout: Layout
     """The cache may not exist yet."""
-    given = settings.given(Encoding)
-    if "backbone" in given and settings.backbone not in NAMED:
-        given["backbone"] = backbone_name(settings.backbone)
+    sampling: Sampling
+    backbone: str
+    """The name that loads the model now. The cache may have been made under another."""
+
+
+def find_targets(
+    workspace: Workspace, settings: ExtractSettings, device: torch.device
+) -> tuple[list[Target], dict[str, Backbone]]:
+    """Backbone by backbone and layer by layer, as they were given; and the loaded backbones by name."""
+    given = {name: value for name, value in settings.given(Encoding).items() if name not in ("backbone", "layer")}
     if "precision" in given:
         given["precision"] = backbone_precision(settings.precision, device)
     paths = [cache_path(workspace, settings.cache)] if settings.cache else cache_paths(workspace)
     existing = [Layout.read(path) for path in paths]
 
+    backbones: dict[str, Backbone] = {}
+    found: dict[str, tuple[Layout, str]] = {}
+    for typed in settings.each("backbone") or [None]:
+        named = given if typed is None else given | {"backbone": typed if typed in NAMED else backbone_name(typed)}
+        encoding, layers = _inherited_encoding(existing, named, settings)
+        encoding = encoding.changed(precision=backbone_precision(encoding.precision, device))
+        backbone = backbones[encoding.backbone] = load_backbone(encoding.backbone, encoding.image_size)
+        for layer in layers:
+            identity = backbone.identity(encoding.changed(layer=layer))
+            layout = _cache_for(identity, existing, workspace, settings.cache)
+            found.setdefault(identity.fingerprint, (layout, encoding.backbone))
+    chosen = [layout for layout, _ in found.values()]
+    samplings = [_sampling_for(layout, settings, chosen, existing) for layout in chosen]
+    # Only where inheriting made a difference, and once.
+    unaided = _completed(Sampling(), settings)
+    for sampling in {one for layout, one in zip(chosen, samplings, strict=True) if not layout.samplings} - {unaided}:
+        log.info(f"Sampling settings that were left out come from the workspace's other caches: {sampling.options()}.")
+    targets = [Target(layout, one, name) for (layout, name), one in zip(found.values(), samplings, strict=True)]
+    return targets, backbones
+
+
+def _inherited_encoding(
+    existing: list[Layout], given: dict[str, Any], settings: ExtractSettings
+) -> tuple[Encoding, list[int | None]]:
+    """The encoding of one backbone, and its layers: those given, else all that it has caches of, else the last."""
+    layers = list(settings.each("layer"))
     matching = [layout for layout in existing if layout.identity.matches(given)]
-    related = matching or [old for old in existing if given.get("backbone") in (None, old.identity.backbone)]
-    if settings.cache:
-        related = existing
-    inherited = {Encoding(**{**layout.identity.encoding.model_dump(), **given}) for layout in related}
+    related = (
+        [layout for layout in matching if any(layout.identity.matches({"layer": layer}) for layer in layers)]
+        or matching
+        or [
+            layout for layout in existing if settings.cache or given.get("backbone") in (None, layout.identity.backbone)
+        ]
+    )
+    inherited = {layout.identity.encoding.changed(**given, layer=None) for layout in related}
     if len(inherited) > 1:
         raise UserError(
-            f"There are several caches:{listing(related)}\nChoose one with --cache NAME or --backbone, "
+            f"There are several caches:{listing(related)}\nChoose with --cache NAME or --backbone, "
             "or give every setting in which they differ."
         )
-    encoding = inherited.pop() if inherited else Encoding(**given)
-    encoding = encoding.model_copy(update={"precision": backbone_precision(encoding.precision, device)})
+    cached = {layout.identity.early_block for layout in related}
+    deepest_first = sorted(cached, key=lambda block: block or math.inf, reverse=True)
+    return inherited.pop() if inherited else Encoding(**given), layers or deepest_first or [None]
 
-    backbone = load_backbone(encoding.backbone, encoding.image_size)
-    identity = backbone.identity(encoding)
+
+def _cache_for(identity: Identity, existing: list[Layout], workspace: Workspace, named: str | None) -> Layout:
     if same := [layout for layout in existing if layout.identity.fingerprint == identity.fingerprint]:
-        return same[0].with_depth(identity.blocks), backbone
-    if settings.cache:
+        return same[0].with_depth(identity.blocks)
+    if named:
         raise UserError(
-            f"The cache {settings.cache} holds {existing[0].identity.summary()}, with weights "
+            f"The cache {named} holds {existing[0].identity.summary()}, with weights "
             f"{existing[0].identity.weights}. These settings give {identity.summary()}, with weights "
             f"{identity.weights}. Leave out --cache to start another cache."
         )
-    if matching:
-        log.info(f"The weights or preprocessing differ from those of {matching[0].path.name}. Starting another cache.")
-    return Layout.new(workspace.caches / identity.name, identity), backbone
+    if alike := [layout for layout in existing if layout.identity.encoding == identity.encoding]:
+        log.info(f"The weights or preprocessing differ from those of {alike[0].path.name}. Starting another cache.")
+    return Layout.new(workspace.caches / identity.name, identity)
 
 
-def target_sampling(workspace: Workspace, layout: Layout, settings: Sampling) -> Sampling:
-    given = settings.given(Sampling)
-    if "fps" in given:
-        given.setdefault("sampling", "window")
-    related = served_samplings(layout, settings) or layout.samplings or _shared_sampling(workspace)
-    options = {Sampling(**{**served.model_dump(), **given}).canonical() for served in related}
+def _sampling_for(layout: Layout, asked: Sampling, chosen: list[Layout], existing: list[Layout]) -> Sampling:
+    """A new cache sees the same frames as its backbone's other layers, or else as caches that agree on one sampling."""
+    layers = [other for other in existing if other.identity.at_any_layer == layout.identity.at_any_layer]
+    agreeing = next((group for group in (chosen, existing) if len(_samplings(group)) == 1), [])
+    donors = [layout] if layout.samplings else layers if _samplings(layers) else agreeing
+    related = [served for donor in donors for served in served_samplings(donor, asked)] or _samplings(donors)
+    options = {_completed(served, asked) for served in related or [Sampling()]}
     if len(options) > 1:
         listed = "".join(f"\n  {option}" for option in sorted(option.options() for option in options))
-        raise UserError(f"The cache {layout.path.name} serves several samplings. Choose one:{listed}")
-    return options.pop() if options else Sampling(**given).canonical()
+        names = ", ".join(donor.path.name for donor in donors)
+        raise UserError(f"There are several samplings in {names}. Choose one:{listed}")
+    return options.pop()
 
 
-def _shared_sampling(workspace: Workspace) -> list[Sampling]:
-    """The workspace's sampling, if it has only one, so that a second backbone sees the same frames."""
-    used = {served for path in cache_paths(workspace) for served in Layout.read(path).samplings}
-    if len(used) != 1:
-        return []
-    (shared,) = used
-    if shared != Sampling().canonical():
-        log.info(f"Sampling settings that were left out come from the workspace's other caches: {shared.options()}.")
-    return [shared]
+def _samplings(layouts: list[Layout]) -> list[Sampling]:
+    return list({served for layout in layouts for served in layout.samplings})
+
+
+def _completed(base: Sampling, asked: Sampling) -> Sampling:
+    given = asked.given(Sampling)
+    if "fps" in given:
+        given.setdefault("sampling", "window")
+    return Sampling(**{**base.model_dump(), **given}).canonical()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import av
+from av.codec.hwaccel import HWAccel
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
@@ -54,16 +55,17 @@ def reading(path: Path) -> Iterator[None]:
 class VideoFile:
     """The first video stream of a file. Packets are numbered from 0, in the order they are stored."""
 
-    def __init__(self, path: Path, threads: int = 1) -> None:
+    def __init__(self, path: Path, threads: int = 1, hwaccel: HWAccel | None = None) -> None:
         self.path = path
         try:
             self.container = av.open(
                 f"file:{path.absolute()}",
                 container_options={"protocol_whitelist": "file", "format_whitelist": _FORMATS},
+                hwaccel=hwaccel,
                 **_ANY_METADATA,
             )
         except av.FFmpegError as error:
-            if isinstance(error, FileNotFoundError | PermissionError):
+            if hwaccel or isinstance(error, FileNotFoundError | PermissionError):
                 raise
             raise VideoError(
                 f"{path} is not a video that can be opened ({error.strerror}). Expected a whole video file such as "

@@ -12,6 +12,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from tmask_cache.errors import VideoError
+from tmask_cache.video import nvdec
 from tmask_cache.video.container import VideoFile, check_size, damaged, reading
 from tmask_cache.video.images import image_files, read_image
 from tmask_cache.video.pixels import Orientation, Picture
@@ -26,13 +27,24 @@ _MIN_SEEK = 32
 _BYTE_SEEKING = ("mpegts", "h264", "hevc", "m4v", "mpegvideo")
 
 
-class FrameReader:
-    """Keeps its place between calls of `read`. Use one per thread, and one `read` at a time."""
+def starting_frames(timeline: Timeline) -> np.ndarray:
+    """The frames that can be decoded without any before them, ascending from 0."""
+    try:
+        return np.append(0, SeekIndex.from_bytes(timeline.seek).entries)
+    except ValueError:  # A folder of images has no index. For a file, `FrameReader` says what is wrong with it.
+        return np.arange(len(timeline.microseconds))
 
-    def __init__(self, path: Path, timeline: Timeline, threads: int = 1) -> None:
+
+class FrameReader:
+    """Keeps its place between calls of `read`. Use one per thread, and one `read` at a time.
+
+    With `gpu`, that GPU's NVDEC decodes.
+    """
+
+    def __init__(self, path: Path, timeline: Timeline, threads: int = 1, gpu: int | None = None) -> None:
         self.path = path
         self._length = len(timeline.microseconds)
-        self._threads = threads
+        self._threads, self._gpu = threads, gpu
         self._shortcuts = True
         self._pass: _Pass | None = None
         self._images: list[Path] = []
@@ -71,11 +83,11 @@ class FrameReader:
         if self._pass is not None and not self._pass.can_reach(number):
             self.close()
         if self._pass is None:
-            self._pass = _Pass(self.path, self._index, self._threads, self._shortcuts)
+            self._pass = _Pass(self.path, self._index, self._threads, self._gpu, self._shortcuts)
         try:
             return self._pass.frame(number, wanted, last)
         except (VideoError, av.FFmpegError):
-            retry = self._pass.took_shortcut
+            retry = self._pass.took_shortcut and self._gpu is None
             self.close()
             if not retry:
                 raise
@@ -102,8 +114,9 @@ def _changed(path: Path, cause: str) -> VideoError:
 class _Pass:
     """An open file and its decoder. Every packet and every frame must be the one that the index expects."""
 
-    def __init__(self, path: Path, index: SeekIndex, threads: int, shortcuts: bool) -> None:
-        self.video = VideoFile(path, threads)
+    def __init__(self, path: Path, index: SeekIndex, threads: int, gpu: int | None, shortcuts: bool) -> None:
+        self._hwaccel = None if gpu is None else nvdec.accelerator(gpu)
+        self.video = VideoFile(path, threads, self._hwaccel)
         self.took_shortcut = False
         self._index = index
         self._threads = threads
@@ -113,7 +126,7 @@ class _Pass:
         self._decoded: deque[av.VideoFrame] = deque()
         self._skipped: set[int] = set()
         self._landing = False
-        self._scaler = VideoReformatter()
+        self._scaler, self._converter = VideoReformatter(), VideoReformatter()
         traced = np.flatnonzero(index.order >= 0)
         self._frame_of_packet = np.full(len(index.sizes), -1)
         self._frame_of_packet[index.order[traced]] = traced
@@ -133,8 +146,14 @@ class _Pass:
             frame = self._decoded.popleft()
             if self._accept(frame) and self._next_frame > number:
                 break
+        if self._hwaccel:
+            frame = nvdec.download(frame, self._converter)
         checksums = self._index.checksums
-        if self.took_shortcut and len(checksums) and checksum(frame, self._scaler) != checksums[number]:
+        if (
+            (self.took_shortcut or self._hwaccel)
+            and len(checksums)
+            and checksum(frame, self._scaler) != checksums[number]
+        ):
             raise damaged(self.video.path, f"frame {number:,} differs from the scan's")
         check_size(self.video.path, frame.width, frame.height)
         return frame
@@ -213,7 +232,7 @@ class _Pass:
         if not 0 <= target - self._next_packet < _MIN_SEEK and not self._seek(entry, target):
             # Reading packets from the start is exact in every container, and still far cheaper than decoding them.
             self.video.close()
-            self.video = VideoFile(self.video.path, self._threads)
+            self.video = VideoFile(self.video.path, self._threads, self._hwaccel)
             self._packets, self._next_packet = self.video.packets(), 0
             self._feed(frozenset(), 0)
         while self._next_packet < target:

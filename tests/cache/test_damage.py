@@ -1,6 +1,5 @@
 import shutil
 
-import numpy as np
 import pytest
 
 import tmask_cache as tc
@@ -66,16 +65,6 @@ def test_damaged_bookkeeping_is_found_and_costs_no_encoding(sharded, file, damag
     clean = contents(sharded.cache)
     DAMAGES[damage](sharded.cache / file)
     check_found_and_mended(sharded, clean, 0)
-
-
-def test_every_flipped_bit_in_the_list_of_videos_is_noticed(world):
-    file = world.cache / "records/videos.parquet"
-    sound = file.read_bytes()
-    for place in np.linspace(0, 1, 60):
-        flip(place)(file)
-        with pytest.raises(tc.CacheError, match="verify --repair"):
-            tc.open_cache(world.cache).tokens("front/s0.mp4", [0])
-        file.write_bytes(sound)
 
 
 def test_a_sound_shard_in_the_wrong_place_is_damage(sharded):

@@ -59,18 +59,15 @@ def write_videos(path: Path, videos: Iterable[Video]) -> None:
     listed = sorted(videos, key=lambda video: video.name)
     columns = {name: [getattr(video, name) for video in listed] for name in _SCHEMA.names}
     table = pa.table(columns, _SCHEMA)
-    with replacing(path) as partial:
-        pq.write_table(
-            table.replace_schema_metadata({"content_sha256": _content_digest(table)}),
-            partial,
-            use_dictionary=False,
-            write_statistics=False,
-            column_encoding={"microseconds.list.element": "DELTA_BINARY_PACKED"},
-        )
+    encodings = {"microseconds.list.element": "DELTA_BINARY_PACKED"}
+    options = {"store_schema": False, "use_dictionary": False, "write_statistics": False, "column_encoding": encodings}
+    with replacing(path) as partial, pq.ParquetWriter(partial, _SCHEMA, write_page_checksum=True, **options) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"content_sha256": _content_digest(table)})
 
 
 def _content_digest(table: pa.Table) -> bytes:
-    """Of the values and not of the file, so that the file can hold it."""
+    """Of the values, since Parquet's page checksums leave out the footer that says how to read them."""
     times = table["microseconds"].combine_chunks()
     whole = hashlib.sha256(repr([table[name].to_pylist() for name in _COLUMNS if name != "seek"]).encode())
     for part in (*table["seek"].to_pylist(), times.offsets.to_numpy().astype("<i8"), times.values.to_numpy()):
@@ -81,7 +78,7 @@ def _content_digest(table: pa.Table) -> bytes:
 def _sound_table(path: Path) -> pa.Table | None:
     data = path.read_bytes() if path.exists() else b""
     try:
-        file = pq.ParquetFile(pa.BufferReader(data))
+        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
         if stated := file.metadata.metadata.get(b"checksum", b"").removeprefix(b"sha256:"):
             # Format version 1: the hash of the file, with zeros in the hash's place.
             return (

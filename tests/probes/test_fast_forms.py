@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.fft import dct
 
+from tests.probes.samples import SHAPE, batch, logits_and_gradients, trained_looking
 from tmask_cache.bench import textbook
-from tmask_cache.probes import blocked
+from tmask_cache.probes import blocked, self_attention
 from tmask_cache.probes.base import Clips, Shape
 from tmask_cache.probes.catalogue import build_probe
 
-SHAPE = Shape(frames=4, patches=9, dim=128, classes=5)
 FORMS = {
     "attn": ("attn", textbook.textbook_attn, lambda probe, clips: probe.embed(clips)),
     "tempo": ("tempo", textbook.textbook_tempo, lambda probe, clips: probe.embed(clips)),
@@ -20,29 +20,6 @@ FORMS = {
     "self-attn, dropping": ("self-attn", textbook.textbook_self_attn, lambda p, clips: p.embed_block(clips, True)),
     "self-attn, masking": ("self-attn", textbook.textbook_self_attn, lambda p, clips: p.embed_block(clips, False)),
 }
-
-
-def trained_looking(name, seed=0, device="cpu"):
-    """Fresh biases are 0 and fresh scales 1, which would hide a mistake in folding them."""
-    probe = build_probe(name, SHAPE, seed)
-    random = torch.Generator().manual_seed(seed)
-    for parameter in probe.parameters():
-        parameter.data += (0.3 if parameter.ndim == 1 else 0.03) * torch.randn(parameter.shape, generator=random)
-    return probe.to(device)
-
-
-def batch(masked, device="cpu"):
-    """Four clips with 0%, 30%, 70% and all of their later tokens masked."""
-    random = torch.Generator().manual_seed(1)
-    tokens = 0.5 + torch.randn(4, SHAPE.frames, SHAPE.patches, SHAPE.dim, generator=random)
-    keep = torch.rand(tokens.shape[:3], generator=random) >= torch.tensor([0, 0.3, 0.7, 1])[:, None, None]
-    keep[:, 0] = True
-    return tokens.to(device), keep.to(device) if masked else None
-
-
-def logits_and_gradients(probe, logits):
-    loss = torch.nn.functional.cross_entropy(logits.float(), torch.arange(len(logits), device=logits.device))
-    return logits, *torch.autograd.grad(loss, list(probe.parameters()))
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -59,8 +36,8 @@ def test_bfloat16_stays_near_float32(form, device):
     name, plain, fast = FORMS[form]
     probe, (tokens, keep) = trained_looking(name, device=device), batch(True, device)
     ours = logits_and_gradients(probe, probe.classifier(fast(probe, Clips(tokens.bfloat16(), keep))))
-    for own, exact in zip(ours, logits_and_gradients(probe, plain(probe, tokens, keep)), strict=True):
-        assert (own - exact).norm() < 0.05 * exact.norm()
+    for value, exact in zip(ours, logits_and_gradients(probe, plain(probe, tokens, keep)), strict=True):
+        assert (value - exact).norm() < 0.05 * exact.norm()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -116,17 +93,35 @@ def test_step_has_the_expected_size_at_vit_b():
     assert round(sum(parameter.numel() for parameter in probe.parameters()) / 1e6, 2) == 2.40
 
 
-@given(st.integers(1, 5), st.integers(1, 70), st.integers(1, 40), st.sampled_from([16, 700, 5000]))
-def test_blocked_attention_does_not_depend_on_the_blocks(heads, queries, keys, block):
+@given(st.integers(1, 6), st.integers(1, 70), st.integers(1, 40), st.sampled_from([16, 700, 5000]), st.integers(1, 7))
+def test_blocked_attention_does_not_depend_on_the_blocks(heads, queries, keys, block, threads):
     torch.manual_seed(0)
     q, k, v = (torch.randn(heads, count, 8, requires_grad=True) for count in (queries, keys, keys))
-    matrix = (q @ k.mT).softmax(-1)
+    upstream = torch.randn_like(q)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocked, "_BLOCK_BYTES", 4 * block)
-        for fast, plain, inputs in (
-            (blocked.key_weights, matrix.mean(1), (q, k)),
-            (blocked.attention, matrix @ v, (q, k, v)),
-        ):
-            upstream = torch.randn_like(plain)
-            both = [(y, *torch.autograd.grad(y, inputs, upstream, retain_graph=True)) for y in (fast(*inputs), plain)]
-            torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        ways = (blocked.attention(q, k, v), (q @ k.mT).softmax(-1) @ v)
+        torch.testing.assert_close(
+            *[(y, *torch.autograd.grad(y, (q, k, v), upstream)) for y in ways], atol=1e-4, rtol=1e-4
+        )
+
+
+@pytest.mark.parametrize("form", list(FORMS)[2:])
+def test_a_mask_may_keep_any_tokens(form, monkeypatch):
+    monkeypatch.setattr(self_attention, "_MLP_ROWS_ON_CPU", 40)
+    name, plain, fast = FORMS[form]
+    probe, (tokens, keep) = trained_looking(name), batch(True)
+    keep[:, 0] = False
+    keep[3, 2, 5] = True
+    ours = logits_and_gradients(probe, probe.classifier(fast(probe, Clips(tokens, keep))))
+    torch.testing.assert_close(ours, logits_and_gradients(probe, plain(probe, tokens, keep)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["step", "self-attn"])
+def test_gradients_reach_what_a_subclass_puts_in_front(name):
+    probe, (tokens, keep) = trained_looking(name), batch(True)
+    plain = textbook.textbook_step if name == "step" else textbook.textbook_self_attn
+    tokens.requires_grad_()
+    ways = (probe(Clips(tokens, keep)), plain(probe, tokens, keep))
+    torch.testing.assert_close(*[torch.autograd.grad(y.square().sum(), tokens) for y in ways], atol=1e-4, rtol=1e-4)

@@ -1,21 +1,108 @@
-"""Attention on a CPU, a block of scores at a time, so that the attention matrix is never held.
+"""One clip's attention on a CPU, a block of the attention matrix at a time."""
 
-All tensors are one clip's [heads, tokens, width], and the queries are already scaled.
-"""
-
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# A block of scores that stays in the processor's cache.
+from tmask_cache.probes.scratch import Buffers
+
+# A block that stays in the processor's cache.
 _BLOCK_BYTES = 2**21
 
 
-def key_weights(queries: Tensor, keys: Tensor) -> Tensor:
-    """softmax(queries @ keys.mT).mean(1): how much attention each key gets on average, float32 [heads, keys]."""
-    return _KeyWeights.apply(queries.contiguous(), keys.contiguous())
+def blocks_bytes(heads: int, queries: int, keys: int, dtype: torch.dtype) -> int:
+    """At most what the blocks at hand take: scores, their softmax, and its gradient."""
+    return 3 * min(heads * queries * keys * dtype.itemsize, _BLOCK_BYTES * _side_by_side(heads, dtype))
+
+
+def _side_by_side(heads: int, dtype: torch.dtype) -> int:
+    """Products in float32 are quickest when each thread has whole ones to itself."""
+    return math.gcd(heads, torch.get_num_threads()) if dtype == torch.float32 else 1
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, where the total is float32."""
+    if left.dtype != total.dtype:
+        total += left @ right
+    elif total.ndim == 2:
+        total.addmm_(left, right)
+    else:
+        total.baddbmm_(left, right)
+
+
+class AttentionMatrix:
+    """softmax(queries @ keys.mT), for contiguous [heads, tokens, width], with the queries already scaled.
+
+    With a flat `store` the blocks are computed once and kept there. Without one they are computed for each use.
+    """
+
+    def __init__(self, queries: Tensor, keys: Tensor, buffers: Buffers, store: Tensor | None = None) -> None:
+        self._queries, self._keys = queries, keys
+        self._buffers, self._store, self._stored = buffers, store, False
+
+    def column_means(self) -> Tensor:
+        """How much attention each key gets on average, float32 [heads, keys]."""
+        total = torch.zeros(self._keys.shape[:2])
+        for heads, _, block in self.blocks():
+            total[heads] += block.sum(1)
+        return total / self._queries.shape[1]
+
+    def column_means_backward(self, gradient: Tensor, to_queries: Tensor, to_keys: Tensor) -> None:
+        # Every row of the matrix receives this same gradient. A softmax ignores its mean.
+        shared = ((gradient - gradient.mean(-1, keepdim=True)) / self._queries.shape[1]).to(self._keys.dtype)
+        repeated = shared
+
+        def to_block(heads: slice, rows: slice, block: Tensor) -> Tensor:
+            nonlocal repeated
+            if rows.start == 0 or repeated.shape != block.shape:
+                repeated = self._like(block, "block's gradient").copy_(shared[heads, None])
+            return repeated
+
+        self.backward(to_block, to_queries, to_keys)
+
+    def backward(self, to_block: Callable[[slice, slice, Tensor], Tensor], to_queries: Tensor, to_keys: Tensor) -> None:
+        """Fill in the gradients of the queries and keys, from each block's gradient."""
+        for heads, rows, block in self.blocks():
+            keys, to_scores = self._keys[heads], self._like(block, "scores")
+            torch._softmax_backward_data(to_block(heads, rows, block), block, -1, block.dtype, grad_input=to_scores)
+            to_queries[heads, rows] = torch.bmm(to_scores, keys)
+            if rows.start == 0:
+                total = self._buffers.get("keys' total", torch.float32, *keys.shape).zero_()
+            add_product(total, to_scores.mT, self._queries[heads, rows])
+            if rows.stop >= self._queries.shape[1]:
+                to_keys[heads] = total
+
+    def blocks(self) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Some heads, some rows, and that block."""
+        start = 0
+        for heads, rows in self._places():
+            queries, keys = self._queries[heads, rows], self._keys[heads]
+            shape = (*queries.shape[:2], keys.shape[1])
+            if self._store is None:
+                block = self._buffers.get("block", keys.dtype, *shape)
+            else:
+                block = self._store[start : start + math.prod(shape)].view(shape)
+                start += block.numel()
+            if not self._stored:
+                torch.softmax(torch.bmm(queries, keys.mT, out=self._like(block, "scores")), -1, out=block)
+            yield heads, rows, block
+        self._stored = self._store is not None
+
+    def _places(self) -> Iterator[tuple[slice, slice]]:
+        heads, count, _ = self._queries.shape
+        most_rows = max(16, _BLOCK_BYTES // self._keys.element_size() // self._keys.shape[1] // 16 * 16)
+        # Equal blocks: STEP's one extra token must not get a block of its own.
+        height = math.ceil(count / math.ceil(count / most_rows) / 16) * 16
+        together = max(1, most_rows // count) * _side_by_side(heads, self._keys.dtype)
+        for head in range(0, heads, together):
+            for row in range(0, count, height):
+                yield slice(head, head + together), slice(row, row + height)
+
+    def _like(self, block: Tensor, name: str) -> Tensor:
+        return self._buffers.get(name, block.dtype, *block.shape)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -23,61 +110,12 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return _Attention.apply(queries.contiguous(), keys.contiguous(), values.contiguous())
 
 
-def _blocks(queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Some heads, some rows, and that block of the attention matrix."""
-    count = queries.shape[1]
-    height = max(16, _BLOCK_BYTES // keys.element_size() // keys.shape[1] // 16 * 16)
-    together = max(1, height // count)
-    for head in range(0, len(queries), together):
-        for row in range(0, count, height):
-            heads, rows = slice(head, head + together), slice(row, row + height)
-            yield heads, rows, torch.bmm(queries[heads, rows], keys[heads].mT).softmax(-1)
-
-
-class _ScoreGradients:
-    """Carries each block's gradient through its softmax to the queries and keys."""
-
-    def __init__(self, queries: Tensor, keys: Tensor) -> None:
-        self._queries, self._keys = queries, keys
-        self._to_queries, self._to_keys = torch.empty_like(queries), torch.zeros(keys.shape, device=keys.device)
-
-    def add(self, heads: slice, rows: slice, block: Tensor, gradient: Tensor) -> None:
-        to_scores = torch._softmax_backward_data(gradient, block, -1, block.dtype)
-        self._to_queries[heads, rows] = torch.bmm(to_scores, self._keys[heads])
-        self._to_keys[heads] += torch.bmm(to_scores.mT, self._queries[heads, rows])
-
-    def totals(self) -> tuple[Tensor, Tensor]:
-        return self._to_queries, self._to_keys.to(self._keys.dtype)
-
-
-class _KeyWeights(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, queries: Tensor, keys: Tensor) -> Tensor:
-        context.save_for_backward(queries, keys)
-        total = torch.zeros(keys.shape[:2], device=keys.device)
-        for heads, _, block in _blocks(queries, keys):
-            total[heads] += block.sum(1)
-        return total / queries.shape[1]
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        queries, keys = context.saved_tensors
-        # Every row of the attention matrix receives this same gradient. A softmax ignores its mean.
-        shared = ((gradient - gradient.mean(-1, keepdim=True)) / queries.shape[1]).to(keys.dtype)[:, None]
-        gradients, repeated = _ScoreGradients(queries, keys), shared
-        for heads, rows, block in _blocks(queries, keys):
-            if rows.start == 0:
-                repeated = shared[heads].expand_as(block).contiguous()
-            gradients.add(heads, rows, block, repeated[:, : block.shape[1]])
-        return gradients.totals()
-
-
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         context.save_for_backward(queries, keys, values)
         attended = torch.empty_like(queries)
-        for heads, rows, block in _blocks(queries, keys):
+        for heads, rows, block in AttentionMatrix(queries, keys, Buffers()).blocks():
             attended[heads, rows] = torch.bmm(block, values[heads])
         return attended
 
@@ -85,8 +123,11 @@ class _Attention(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         queries, keys, values = context.saved_tensors
         gradient = gradient.contiguous()
-        gradients, to_values = _ScoreGradients(queries, keys), torch.zeros(values.shape, device=values.device)
-        for heads, rows, block in _blocks(queries, keys):
-            to_values[heads] += torch.bmm(block.mT, gradient[heads, rows])
-            gradients.add(heads, rows, block, torch.bmm(gradient[heads, rows], values[heads].mT))
-        return *gradients.totals(), to_values.to(values.dtype)
+        to_queries, to_keys, to_values = torch.empty_like(queries), torch.empty_like(keys), torch.zeros(values.shape)
+
+        def to_block(heads: slice, rows: slice, block: Tensor) -> Tensor:
+            add_product(to_values[heads], block.mT, gradient[heads, rows])
+            return torch.bmm(gradient[heads, rows], values[heads].mT)
+
+        AttentionMatrix(queries, keys, Buffers()).backward(to_block, to_queries, to_keys)
+        return to_queries, to_keys, to_values.to(values.dtype)

@@ -1,17 +1,18 @@
-"""STEP: a learned vector per frame, a global CLS token, one self-attention layer, and the mean of its outputs.
+"""STEP: a learned vector per frame, a global CLS token, one self-attention layer, and the mean of its outputs."""
 
-Nothing non-linear follows the attention, so the mean is taken first: all that matters is each key's average weight.
-A token is extended by a one-hot code of its frame, and the projections by the temporal vectors' images, so that no
-token needs a gradient.
-"""
+import weakref
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tmask_cache.probes import fused
 from tmask_cache.probes.base import Clips, Probe, Shape, project_values
-from tmask_cache.probes.blocked import key_weights
-from tmask_cache.probes.tokens import kept_rows, query_rows, split_heads
+from tmask_cache.probes.blocked import blocks_bytes
+from tmask_cache.probes.scratch import SCRATCH
+from tmask_cache.probes.step_pooling import pool
+from tmask_cache.probes.tokens import clips_per_pass, query_rows
 
 
 class StepProbe(Probe):
@@ -25,55 +26,77 @@ class StepProbe(Probe):
         self.cls = nn.Parameter(0.02 * torch.randn(shape.dim))
         self.attention = nn.MultiheadAttention(shape.dim, shape.heads, batch_first=True)
         self.classifier = nn.Linear(shape.dim, shape.classes)
+        weakref.finalize(self, SCRATCH.free)
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            SCRATCH.free()
+        return super().train(mode)
 
     def embed(self, clips: Clips) -> Tensor:
-        return self.embed_pooling_first(clips) if clips.tokens.is_cpu else self.embed_fused(clips)
+        # A subclass may learn something in front of the probe, and then the tokens need gradients.
+        if clips.tokens.is_cpu and not clips.tokens.requires_grad:
+            return self.embed_pooling_first(clips)
+        return self.embed_fused(clips)
 
     def embed_pooling_first(self, clips: Clips) -> Tensor:
-        """Clip by clip, with the masked keys dropped."""
-        extended, vectors, keep, chosen = self._extend(clips)
-        (to_query, query_bias), (to_key, _), _ = self._projections(vectors, extended.dtype)
-        heads, dim = self.attention.num_heads, self.attention.embed_dim
-        pooled = []
-        for number, x in enumerate(extended):
-            kept = kept_rows(x, None if keep is None else keep[number])
-            queries = F.linear(query_rows(x, None if chosen is None else chosen[number]), to_query, query_bias)
-            # The key bias adds the same to every score in a row, so it drops out.
-            keys = F.linear(kept, to_key)
-            weights = key_weights(split_heads(queries * self.attention.head_dim**-0.5, heads), split_heads(keys, heads))
-            pooled.append(weights.to(x.dtype) @ kept)
-        means = torch.stack(pooled).float()
-        return project_values(self.attention, means[..., :dim] + means[..., dim:] @ vectors)
+        return project_values(self.attention, pool(clips, self.attention, self._vectors()))
 
     def embed_fused(self, clips: Clips) -> Tensor:
-        """The whole batch through the device's fused attention kernel, with no loop and no wait for the host."""
-        x, vectors, keep, chosen = self._extend(clips)
-        inputs = (query_rows(x, chosen), x, x)
-        projected = (
-            F.linear(rows, *weights) for rows, weights in zip(inputs, self._projections(vectors, x.dtype), strict=True)
-        )
-        query, key, value = (split_heads(rows, self.attention.num_heads) for rows in projected)
-        attended = F.scaled_dot_product_attention(query, key, value, None if keep is None else keep[:, None, None])
-        return self.attention.out_proj(attended.mean(2, dtype=torch.float32).flatten(1))
+        """Tokens are extended by a one-hot code of their frame, and the projections by the temporal vectors' images.
 
-    def _extend(self, clips: Clips) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """Tokens with their one-hot codes and the CLS token last; the codes' vectors; the mask and queries to match."""
+        So no token needs a gradient.
+        """
+        x, vectors, keep = self._extend(clips)
+        projections = self._projections(vectors, x.dtype)
+        attended = fused.attend(query_rows(x, clips.queries), x, keep, projections, self.attention.num_heads)
+        return self.attention.out_proj(attended.sum(1, dtype=torch.float32) / attended.shape[1])
+
+    def clips_per_pass(self, tokens: int, device: torch.device, queries: int | None) -> int:
+        return clips_per_pass(tokens, queries, device, tokens_on_cpu=32768)
+
+    def clip_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device, queries: int | None) -> int:
+        asking, keys = _counts(shape, queries)
+        if device.type == "cpu":
+            # The keys' gradients are summed in float32.
+            rows = shape.dim * (dtype.itemsize * (3 * asking + 4 * keys) + 8 * keys)
+            return rows + blocks_bytes(shape.heads, asking, keys, dtype)
+        row = (shape.dim + _code_width(shape.frames)) * dtype.itemsize
+        return row * (6 * asking + 7 * keys) + fused.matrix_bytes(shape.heads, shape.dim, asking, keys, device)
+
+    def scratch_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device, queries: int | None) -> int:
+        """On a CPU, a pass's attention matrices, which the backward pass then need not compute again."""
+        asking, keys = _counts(shape, queries)
+        clips = self.clips_per_pass(keys - 1, device, queries)
+        return clips * shape.heads * asking * keys * dtype.itemsize if device.type == "cpu" else 0
+
+    def _vectors(self) -> Tensor:
+        return torch.cat([self.temporal, self.cls[None]])
+
+    def _extend(self, clips: Clips) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Tokens with their one-hot codes and the CLS token last; the codes' vectors; the mask to match."""
         count, frames, patches, dim = clips.tokens.shape
-        codes = (frames + 32) // 32 * 32  # Matrix units want widths in multiples of 32.
+        codes = _code_width(frames)
         one_hot = torch.eye(codes, dtype=clips.tokens.dtype, device=clips.tokens.device)
         x = clips.tokens.new_empty(count, frames * patches + 1, dim + codes)
         x[:, :-1, :dim], x[:, -1, :dim] = clips.tokens.flatten(1, 2), 0
         x[:, :-1, dim:], x[:, -1, dim:] = one_hot[:frames].repeat_interleave(patches, dim=0), one_hot[frames]
-        vectors = F.pad(torch.cat([self.temporal, self.cls[None]]), (0, 0, 0, codes - frames - 1))
-        return (
-            x,
-            vectors,
-            None if clips.keep is None else F.pad(clips.keep.flatten(1), (0, 1), value=True),
-            clips.queries,
-        )
+        vectors = F.pad(self._vectors(), (0, 0, 0, codes - frames - 1))
+        return x, vectors, None if clips.keep is None else F.pad(clips.keep.flatten(1), (0, 1), value=True)
 
-    def _projections(self, vectors: Tensor, dtype: torch.dtype) -> list[tuple[Tensor, Tensor]]:
+    def _projections(self, vectors: Tensor, dtype: torch.dtype) -> fused.Projections:
         """Weight and bias for queries, keys and values, on extended tokens."""
         weight = self.attention.in_proj_weight
         weights = torch.cat([weight, weight @ vectors.T], dim=1).to(dtype).chunk(3)
         return list(zip(weights, self.attention.in_proj_bias.to(dtype).chunk(3), strict=True))
+
+
+def _counts(shape: Shape, queries: int | None) -> tuple[int, int]:
+    """Of a clip's queries and of its keys, with the CLS token."""
+    keys = shape.frames * shape.patches + 1
+    return min(queries or keys, keys), keys
+
+
+def _code_width(frames: int) -> int:
+    """Matrix units want widths in multiples of 32."""
+    return (frames + 32) // 32 * 32

@@ -108,4 +108,4 @@ def test_scratch_bytes_is_what_scratch_adds(queries):
 
 
 def test_exact_step_keeps_one_clips_matrix_at_the_papers_shape():
-    assert StepProbe(PAPER).scratch_bytes(PAPER, torch.float32, CPU, None) == 12 * 4097 * 4097 * 4
+    assert StepProbe(PAPER).scratch_bytes(PAPER, torch.float32, CPU, None) == 12 * 4097 * 4112 * 4

@@ -15,12 +15,12 @@ _BLOCK_BYTES = 2**21
 
 def blocks_bytes(heads: int, queries: int, keys: int, dtype: torch.dtype) -> int:
     """At most what the blocks at hand take: scores, their softmax, and its gradient."""
-    return 3 * min(heads * queries * keys * dtype.itemsize, _BLOCK_BYTES * _side_by_side(heads, dtype))
+    return 3 * min(heads * queries * keys * dtype.itemsize, _BLOCK_BYTES * side_by_side(heads, dtype))
 
 
-def _side_by_side(heads: int, dtype: torch.dtype) -> int:
-    """Products in float32 are quickest when each thread has whole ones to itself."""
-    return math.gcd(heads, torch.get_num_threads()) if dtype == torch.float32 else 1
+def side_by_side(products: int, dtype: torch.dtype) -> int:
+    """How many of these to compute at once. In float32 it is quickest when each thread has whole ones to itself."""
+    return math.gcd(products, torch.get_num_threads()) if dtype == torch.float32 else 1
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -37,10 +37,13 @@ class AttentionMatrix:
     """softmax(queries @ keys.mT), for contiguous [heads, tokens, width], with the queries already scaled.
 
     With a flat `store` the blocks are computed once and kept there. Without one they are computed for each use.
+    The last `padding` keys get no attention.
     """
 
-    def __init__(self, queries: Tensor, keys: Tensor, buffers: Buffers, store: Tensor | None = None) -> None:
-        self._queries, self._keys = queries, keys
+    def __init__(
+        self, queries: Tensor, keys: Tensor, buffers: Buffers, store: Tensor | None = None, padding: int = 0
+    ) -> None:
+        self._queries, self._keys, self._padding = queries, keys, padding
         self._buffers, self._store, self._stored = buffers, store, False
 
     def column_means(self) -> Tensor:
@@ -87,7 +90,10 @@ class AttentionMatrix:
                 block = self._store[start : start + math.prod(shape)].view(shape)
                 start += block.numel()
             if not self._stored:
-                torch.softmax(torch.bmm(queries, keys.mT, out=self._like(block, "scores")), -1, out=block)
+                scores = torch.bmm(queries, keys.mT, out=self._like(block, "scores"))
+                if self._padding:
+                    scores[..., -self._padding :] = -torch.inf
+                torch.softmax(scores, -1, out=block)
             yield heads, rows, block
         self._stored = self._store is not None
 
@@ -96,7 +102,7 @@ class AttentionMatrix:
         most_rows = max(16, _BLOCK_BYTES // self._keys.element_size() // self._keys.shape[1] // 16 * 16)
         # Equal blocks: STEP's one extra token must not get a block of its own.
         height = math.ceil(count / math.ceil(count / most_rows) / 16) * 16
-        together = max(1, most_rows // count) * _side_by_side(heads, self._keys.dtype)
+        together = max(1, most_rows // count) * side_by_side(heads, self._keys.dtype)
         for head in range(0, heads, together):
             for row in range(0, count, height):
                 yield slice(head, head + together), slice(row, row + height)

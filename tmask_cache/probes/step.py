@@ -11,7 +11,7 @@ from tmask_cache.probes import fused
 from tmask_cache.probes.base import Clips, Probe, Shape, project_values
 from tmask_cache.probes.blocked import blocks_bytes
 from tmask_cache.probes.scratch import SCRATCH
-from tmask_cache.probes.step_pooling import pool
+from tmask_cache.probes.step_pooling import padded_keys, pool
 from tmask_cache.probes.tokens import clips_per_pass, query_rows
 
 
@@ -67,7 +67,7 @@ class StepProbe(Probe):
     def scratch_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device, queries: int | None) -> int:
         """On a CPU, a pass's attention matrices, which the backward pass then need not compute again."""
         asking, keys = _counts(shape, queries)
-        clips = self.clips_per_pass(keys - 1, device, queries)
+        clips = self.clips_per_pass(shape.frames * shape.patches, device, queries)
         return clips * shape.heads * asking * keys * dtype.itemsize if device.type == "cpu" else 0
 
     def _vectors(self) -> Tensor:
@@ -92,9 +92,9 @@ class StepProbe(Probe):
 
 
 def _counts(shape: Shape, queries: int | None) -> tuple[int, int]:
-    """Of a clip's queries and of its keys, with the CLS token."""
-    keys = shape.frames * shape.patches + 1
-    return min(queries or keys, keys), keys
+    """The most queries and keys that a clip has."""
+    tokens = shape.frames * shape.patches
+    return min(queries or tokens + 1, tokens + 1), padded_keys(tokens)
 
 
 def _code_width(frames: int) -> int:

@@ -9,11 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
 from tmask_cache.probes.base import Clips
-from tmask_cache.probes.blocked import AttentionMatrix, add_product
+from tmask_cache.probes.blocked import AttentionMatrix, add_product, side_by_side
 from tmask_cache.probes.scratch import SCRATCH, Buffers
 from tmask_cache.probes.tokens import split_heads
+
+# Rows of scores then start on a cache line, and the products come in fewer shapes.
+_KEYS_MULTIPLE = 16
+
+
+def padded_keys(kept: int) -> int:
+    """How many keys a clip with `kept` tokens has, with the CLS token and the padding."""
+    return (kept // _KEYS_MULTIPLE + 1) * _KEYS_MULTIPLE
 
 
 def pool(clips: Clips, attention: nn.MultiheadAttention, vectors: Tensor) -> Tensor:
@@ -50,6 +59,12 @@ class _Rows(NamedTuple):
 
     tokens: Tensor
     vector_numbers: Tensor
+    padding: int = 0
+
+
+def _pieces(keys: Tensor) -> Tensor:
+    """A piece for each thread. A product with as few rows as there are heads is otherwise poorly shared out."""
+    return keys.unflatten(0, (side_by_side(_KEYS_MULTIPLE, keys.dtype), -1))
 
 
 class _Pass:
@@ -66,21 +81,24 @@ class _Pass:
         dtype, scale = clips.tokens.dtype, self._scale
         (to_query, to_key), bias = (weight.to(dtype).T for weight in self._weights), self._query_bias.to(dtype)
         pooled = torch.empty(len(clips), self._heads, len(bias))
+        most_keys = padded_keys(clips.tokens.shape[1] * clips.tokens.shape[2])
         for number in range(len(clips)):
             slot = number if for_backward else 0
-            asking, kept, count = self._rows(clips, number, slot)
+            asking, kept = self._rows(clips, number, slot)
             queries = self._room("query rows", asking.tokens)
             torch.addmm(bias, asking.tokens, to_query, beta=scale, alpha=scale, out=queries)
-            keys = torch.mm(kept.tokens, to_key, out=self._room("key rows", kept.tokens, count))
-            entries = self._heads * len(queries) * count
+            keys = torch.mm(kept.tokens, to_key, out=self._room("key rows", kept.tokens, most_keys))
+            entries = self._heads * len(queries) * most_keys
             matrix = AttentionMatrix(
                 self._by_head(f"queries {slot}", queries),
-                self._by_head(f"keys {slot}", keys, count),
+                self._by_head(f"keys {slot}", keys, most_keys),
                 self._buffers,
                 self._borrowed.get(f"matrix {slot}", dtype, entries) if self._borrowed else None,
+                kept.padding,
             )
             weights = matrix.column_means()
-            pooled[number] = weights.to(dtype) @ kept.tokens
+            pieces = _pieces(kept.tokens)
+            pooled[number] = (split_heads(weights.to(dtype), len(pieces)) @ pieces).sum(0)
             if for_backward:
                 self._saved.append((asking, kept, matrix, weights))
         return pooled
@@ -94,7 +112,9 @@ class _Pass:
         for (asking, kept, matrix, weights), to_pooled in zip(self._saved, gradient, strict=True):
             to_vectors += torch.zeros(heads, vectors).index_add_(1, kept.vector_numbers, weights).T @ to_pooled
             to_queries, to_keys = self._room("query rows", asking.tokens), self._room("key rows", kept.tokens)
-            to_means = (to_pooled.to(kept.tokens.dtype) @ kept.tokens.T).float()
+            pieces = _pieces(kept.tokens).mT
+            to_means = torch.bmm(to_pooled.to(pieces.dtype).expand(len(pieces), -1, -1), pieces)
+            to_means = to_means.transpose(0, 1).flatten(1).float()
             matrix.column_means_backward(to_means, split_heads(to_queries, heads), split_heads(to_keys, heads))
             for side, (rows, to_rows) in enumerate(((asking, to_queries), (kept, to_keys))):
                 add_product(to_weight[side], to_rows.T, rows.tokens)
@@ -107,27 +127,27 @@ class _Pass:
         to_vectors += sums[0] @ self._weights[0] + sums[1] @ self._weights[1]
         return to_vectors, to_weight.flatten(0, 1), to_bias.flatten()
 
-    def _rows(self, clips: Clips, number: int, slot: int) -> tuple[_Rows, _Rows, int]:
-        """A clip's queries and keys before their projections, and how many tokens it has with the CLS token."""
+    def _rows(self, clips: Clips, number: int, slot: int) -> tuple[_Rows, _Rows]:
+        """A clip's queries and keys, before their projections."""
         tokens, vectors = clips.tokens[number], self._vectors.to(clips.tokens.dtype)
         frames, patches, dim = tokens.shape
         places = torch.arange(frames * patches + 1)
-        # Where both queries and keys are picked out, all clips can take turns in one buffer.
-        name = f"tokens {slot if clips.keep is None or clips.queries is None else 0}"
-        x = self._buffers.get(name, tokens.dtype, len(places), dim)
+        # Where the queries are picked out too, all clips can take turns in one buffer.
+        x = self._buffers.get(f"tokens {slot if clips.queries is None else 0}", tokens.dtype, len(places), dim)
         torch.add(tokens, vectors[:-1, None], out=x[:-1].view(tokens.shape))
         x[-1] = vectors[-1]
 
-        def picked(name: str, some: Tensor, most: int) -> _Rows:
-            room = self._buffers.get(name, x.dtype, most, dim)[: len(some)]
-            return _Rows(torch.index_select(x, 0, some, out=room), some // patches)
+        def picked(name: str, some: Tensor, most: int, padding: int = 0) -> _Rows:
+            room = self._buffers.get(f"{name} {slot}", x.dtype, most, dim)[: len(some)]
+            return _Rows(torch.index_select(x, 0, some, out=room), some // patches, padding)
 
-        asking = kept = _Rows(x, places // patches)
+        asking = _Rows(x, places // patches)
         if clips.queries is not None:
-            asking = picked(f"asking {slot}", clips.queries[number], clips.queries.shape[1])
-        if clips.keep is not None:
-            kept = picked(f"kept {slot}", torch.cat([places[:-1][clips.keep[number].flatten()], places[-1:]]), len(x))
-        return asking, kept, len(x)
+            asking = picked("asking", clips.queries[number], clips.queries.shape[1])
+        kept = places[:-1] if clips.keep is None else places[:-1][clips.keep[number].flatten()]
+        # Copies of the CLS token follow it as padding.
+        added = padded_keys(len(kept)) - len(kept)
+        return asking, picked("kept", F.pad(kept, (0, added), value=len(x) - 1), padded_keys(len(x) - 1), added - 1)
 
     def _by_head(self, name: str, rows: Tensor, most: int = 0) -> Tensor:
         return self._room(name, rows, most).view(self._heads, len(rows), -1).copy_(split_heads(rows, self._heads))

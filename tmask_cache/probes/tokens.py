@@ -10,10 +10,11 @@ def kept_rows(tokens: Tensor, keep: Tensor | None) -> Tensor:
 
 
 def query_rows(tokens: Tensor, queries: Tensor | None) -> Tensor:
-    """[..., tokens, dim] at the places [..., n]."""
+    """[clips, tokens, dim] at the places [clips, n]."""
     if queries is None:
         return tokens
-    return tokens.index_select(0, queries) if tokens.ndim == 2 else tokens.take_along_dim(queries[..., None], dim=-2)
+    starts = torch.arange(len(tokens), device=tokens.device)[:, None] * tokens.shape[1]
+    return tokens.flatten(0, 1).index_select(0, (starts + queries).flatten()).unflatten(0, queries.shape)
 
 
 def split_heads(rows: Tensor, heads: int) -> Tensor:

@@ -37,7 +37,8 @@ def extract(settings: ExtractOptions, compute: Cluster, workspace: str | None, d
     def text() -> None:
         if dry_run:
             caches = ", ".join(map(str, done.caches))
-            print(f"{done.frames_needed:,} frames to encode, {done.bytes_needed / 1e9:,.2f} GB, into {caches}")
+            about = "About " * bool(done.estimated_videos)
+            print(f"{about}{done.frames_needed:,} frames to encode, {done.bytes_needed / 1e9:,.2f} GB, into {caches}")
             return
         print(f"Encoded {done.frames_encoded:,} frames and reused {done.frames_reused:,} in {done.seconds:,.1f} s.")
         for cache in done.caches:

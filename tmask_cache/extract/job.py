@@ -18,6 +18,7 @@ from tmask_cache.cache.writer import clear_dead_claims, create_cache, record_dep
 from tmask_cache.errors import UserError, some
 from tmask_cache.extract.distribute import encode_on_workers
 from tmask_cache.extract.encoder import Encoder
+from tmask_cache.extract.estimate import estimate_all
 from tmask_cache.extract.loop import Work, by_backbone, encode_frames
 from tmask_cache.extract.plan import joined, plan_frames
 from tmask_cache.extract.settings import ExtractSettings
@@ -53,6 +54,8 @@ class Extracted:
     """Backbone by backbone, and layer by layer."""
     unfilled: list[Path] = field(default_factory=list)
     """Those of `caches` that lacked frames at the start."""
+    estimated_videos: int = 0
+    """Videos that a dry run had no time to read. If there are any, its figures are estimates."""
 
 
 class IncompleteExtraction(UserError):
@@ -91,7 +94,7 @@ def extract_tokens(
 
     clips, skipped = _downloaded_views(manifest, clips, known, named=bool(set(settings.view) - {"all"}))
     paths = {name: manifest.path(name) for name in clips["video"].unique().to_pylist()}
-    videos, unreadable = identify_all(paths, known)
+    videos, unreadable, estimated = estimate_all(clips, paths, known) if dry_run else (*identify_all(paths, known), 0)
     if replaced := [name for name, video in videos.items() if name in known and known[name].id != video.id]:
         log.info(f"These videos have other content than before, and are encoded anew: {some(replaced)}")
     samplings = dict.fromkeys(target.sampling for target in targets)
@@ -116,6 +119,7 @@ def extract_tokens(
         seconds=0,
         trimmed_clips=plan.trimmed_clips,
         skipped_views=skipped,
+        estimated_videos=estimated,
     )
     _announce(result, len(clips), targets, workers)
     _check_disk(result)
@@ -173,6 +177,11 @@ def _announce(result: Extracted, clips: int, targets: list[Target], workers: Wor
         f"{f' in {len(targets)} caches:' * (len(targets) > 1)}{listed}{result.frames_reused:,} are cached; "
         f"{result.frames_needed:,} are to encode on {workers}, {result.bytes_needed / 1e9:,.2f} GB."
     )
+    if result.estimated_videos:
+        log.info(
+            f"These figures are estimates: {result.estimated_videos:,} videos were not read, and are taken to be "
+            "sound and like the others."
+        )
     if result.trimmed_clips:
         log.info(f"{result.trimmed_clips:,} clips overran their video's end by a frame or two, and are trimmed.")
 

@@ -11,7 +11,7 @@ from tmask_cache.video.container import VideoFile, reading
 # Their standards fix every decoded bit.
 _EXACT_CODECS = ("h264", "hevc", "vp9")
 _FORMATS = ("yuv420p", "yuvj420p", "yuv420p10le")
-# NVDEC interleaves the two colour planes, and swscale does not scale that layout to the same pixels.
+# NVDEC interleaves the two colour planes, and swscale makes other RGB of that layout where it does not scale.
 _PLANAR = {"nv12": "yuv420p", "p010le": "yuv420p10le"}
 # Opening a session for each file has a fixed cost, and small frames are cheap in software.
 _FEWEST_PIXELS = 640 * 360

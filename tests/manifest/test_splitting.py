@@ -99,3 +99,11 @@ def test_one_person_is_split_by_video_and_that_is_stated(tmp_path):
 def test_impossible_splits_are_refused(tmp_path, clips, options, message):
     with pytest.raises(UserError, match=message):
         imported(tmp_path, table("video,label,subject", clips), **options)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_span_and_label_on_two_cameras_is_one_moment(tmp_path, seed):
+    clips = [(f"{view}{n}.mp4", "x", view, n, n + 2) for n in range(8) for view in ("front", "side")]
+    manifest = imported(tmp_path, table("video,label,view,start_seconds,end_seconds", clips), seed=seed)
+    assert sorted(map(len, parts_of(manifest.table, "start_seconds").values())) == [1] * 8
+    assert len(parts_of(manifest.table, "part")) == 3

@@ -1,3 +1,4 @@
+import itertools
 import random
 import shutil
 
@@ -6,6 +7,7 @@ import pytest
 from tests.manifest.datasets import stored, write
 from tmask_cache.errors import UserError
 from tmask_cache.manifest import store
+from tmask_cache.manifest.checks import lacking_classes_note
 from tmask_cache.manifest.importing import import_csv
 
 CLIPS = "video,label,part\na.mp4,x,train\nb.mp4,x,test\n"
@@ -78,3 +80,26 @@ def test_another_format_version_is_refused(study, monkeypatch):
     monkeypatch.setattr(store, "VERSION", 0)
     with pytest.raises(UserError, match="format version 1"):
         stored(study / "workspace")
+
+
+def test_classes_that_a_view_lacks_are_stated_for_every_split(tmp_path):
+    lines = [
+        f"{view}{label}{part}.mp4,{label},{view},{split},{part}"
+        for view, label, split, part in itertools.product(("front", "side"), "ab", (0, 1), ("train", "test"))
+        if (view, label, split, part) != ("side", "b", 1, "test")
+    ]
+    notes = import_csv(write(tmp_path / "a.csv", "\n".join(["video,label,view,split,part", *lines])), tmp_path).notes
+    note = lacking_classes_note(stored(tmp_path), "default")
+    assert note in notes and "classes: side in split 1 (b)." in note
+    assert lacking_classes_note(stored(tmp_path), "default", splits=[0]) is None
+
+
+def test_a_view_named_as_the_papers_is_the_default_to_train_on(study, tmp_path):
+    assert stored(study / "workspace").default_train_view is None
+    import_csv(write(tmp_path / "a.csv", "video,label,view,part\na.mp4,x,nir_front_top,train\n"), tmp_path)
+    manifest = stored(tmp_path)
+    assert (manifest.default_train_view, manifest.absent_views, manifest.separate_downloads) == (
+        "nir_front_top",
+        (),
+        False,
+    )

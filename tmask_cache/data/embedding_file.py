@@ -25,6 +25,15 @@ class EmbeddingFile:
     spans: list[tuple[int, int]] | None
     """None where every row is a whole video."""
     checked: dict[str, list[str]]
+    rows: np.ndarray | None = None
+    """Each row's number in the file, where that is not its position here."""
+    spreadsheet_rows: bool = False
+    readings: np.ndarray | None = None
+    """[2, clips], for logits that do not name their classes: the top class in the order taken, and in another."""
+
+    def row_name(self, row: int) -> str:
+        number = row if self.rows is None else self.rows[row]
+        return f"Row {number}{'' if self.spreadsheet_rows else ' (from 0)'} of {self.path}"
 
 
 def read_embedding_file(path: Path, free_bytes: int) -> EmbeddingFile:
@@ -32,7 +41,7 @@ def read_embedding_file(path: Path, free_bytes: int) -> EmbeddingFile:
         raise UserError(f"There is no file {path}. Give --embeddings an HDF5 file of clip embeddings.")
     try:
         with h5py.File(path, "r") as file:
-            found = {name: own for name in (*_AXES, "video", *_FRAMES, *CHECKED) if (own := file.get(name)) is not None}
+            found = {name: file[name] for name in (*_AXES, "video", *_FRAMES, *CHECKED) if file.get(name) is not None}
             if lacking := [name for name in ("embeddings", "video") if name not in found]:
                 raise UserError(
                     f"{path} has no top-level dataset {lacking[0]!r}; it holds: {some(file) or 'nothing'}. "

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,12 +25,16 @@ def describe(clip: Clip) -> str:
 
 def match_rows(file: EmbeddingFile, manifest_clips: pa.Table) -> np.ndarray:
     """For each clip of one task and split its row in the file, or -1. Rows that contradict their clip are refused."""
-    rows_at: dict[str, dict[Span, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for row, video in enumerate(file.videos):
-        rows_at[video][file.spans[row] if file.spans else None].append(row)
     clips_of: dict[str, dict[int, Clip]] = defaultdict(dict)
     for number, clip in enumerate(manifest_clips.to_pylist()):
         clips_of[clip["video"]][number] = clip
+    # Import adds the suffix to a name that lacks it, and the file may still have the name as it was typed.
+    stems = Counter(video.rpartition(".")[0] for video in clips_of)
+    in_full = {stem: video for video in clips_of if stems[stem := video.rpartition(".")[0]] == 1}
+    rows_at: dict[str, dict[Span, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row, typed in enumerate(file.videos):
+        video = typed if typed in clips_of else in_full.get(typed, typed)
+        rows_at[video][file.spans[row] if file.spans else None].append(row)
 
     matched = np.full(len(manifest_clips), -1)
     for video in (name for name in clips_of if name in rows_at):
@@ -46,12 +51,25 @@ def match_rows(file: EmbeddingFile, manifest_clips: pa.Table) -> np.ndarray:
             agreeing = [row for row in rows[span] if not _disagreement(file, row, clips[number])]
             if not agreeing:
                 raise UserError(
-                    f"Row {rows[span][0]:,} of {file.path}, {describe(clips[number])}, "
+                    f"{file.row_name(rows[span][0])}, {describe(clips[number])}, "
                     f"{_disagreement(file, rows[span][0], clips[number])}. "
                     "Give the --task and --split that the model was trained with, or correct the file."
                 )
             matched[number] = agreeing[0]
+    if file.readings is not None:
+        _refuse_doubtful_order(file.path, file.readings[:, matched[matched >= 0]], manifest_clips.filter(matched >= 0))
     return matched
+
+
+def _refuse_doubtful_order(path: Path, readings: np.ndarray, clips: pa.Table) -> None:
+    """The labels never choose the order, which would raise the score. They only show that it is in doubt."""
+    taken, other = (readings == np.array(clips["label"].to_pylist(), str)).sum(1)
+    if other > taken:
+        raise UserError(
+            f"The lists of logits in {path} do not name their classes, which sort in one way as numbers (1, 2, 10) and "
+            f"in another as text (1, 10, 2). The order is ambiguous: {taken:,} clips are right in the expected one, "
+            f"and {other:,} in the other. Write a column logit_CLASS for each class."
+        )
 
 
 def _disagreement(file: EmbeddingFile, row: int, clip: Clip) -> str | None:
@@ -101,4 +119,4 @@ def _in_order(file: EmbeddingFile, clips: dict[int, Clip], spans: list[tuple[int
             "These are paired in order of time, so write all of the video's clips, or import the spans as frames."
         )
     paired = dict(zip(distinct, spans, strict=True))
-    return {number: paired[own] for number, own in times.items()}
+    return {number: paired[seconds] for number, seconds in times.items()}

@@ -1,7 +1,7 @@
 """What must hold between the parts of a split, and what is worth saying about them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import DEFAULT, distinct, flags
+from tmask_cache.manifest.clips import DEFAULT, Manifest, codes, distinct, flags
 from tmask_cache.manifest.draft import where
-from tmask_cache.manifest.leaks import shared_frames
+from tmask_cache.manifest.leaks import overlap_links, shared_frames
 from tmask_cache.settings import PARTS
 
 _PART_WORDS = {"train": "training", "val": "validation", "test": "test"}
@@ -131,9 +131,9 @@ def _empty_parts(parts: dict[str, np.ndarray]) -> Iterator[str]:
 
 
 def repeated_clips(clips: pa.Table, files: np.ndarray) -> list[str]:
-    """A note if one span of one video is listed twice in a split, whether with one label or two."""
+    """A note if one span of one video is listed twice in a task and split, whether with one label or two."""
     rows = np.flatnonzero(np.bincount(files)[files] > 1)
-    keys = ["split", "start_frame", "end_frame", "start_seconds", "end_seconds"]
+    keys = ["task", "split", "start_frame", "end_frame", "start_seconds", "end_seconds"]
     spans = clips.select(keys).take(rows).append_column("file", [files[rows]]).append_column("index", [rows])
     groups = spans.group_by([*keys, "file"]).aggregate([("index", "min"), ("index", "max")])
     first, last = groups["index_min"].to_numpy(), groups["index_max"].to_numpy()
@@ -141,7 +141,52 @@ def repeated_clips(clips: pa.Table, files: np.ndarray) -> list[str]:
     if not twice.size:
         return []
     one = twice[first[twice].argmin()]
+    several = pc.any(pc.not_equal(clips["label"].take(first[twice]), clips["label"].take(last[twice]))).as_py()
     return [
         f"{len(spans) - len(groups):,} clips repeat another's video and span, and are kept. "
+        f"{'Some so have several labels at once, of which a probe can get only one right. ' * several}"
         f"For example: {where(clips, first[one])} and {where(clips, last[one])}."
     ]
+
+
+def overlapping_labels(clips: pa.Table, files: np.ndarray) -> list[str]:
+    """A note if spans of one video overlap and differ in their labels, which annotation tools allow."""
+    labels = codes(clips["label"])
+    timelines = np.unique(
+        np.stack([files, codes(clips["task"]), clips["split"].to_numpy()]), axis=1, return_inverse=True
+    )[1]
+    videos: set[str] = set()
+    for rows, starts, ends in comparable_spans(clips):
+        one, other = np.flatnonzero(rows)[overlap_links(timelines[rows], starts[rows], ends[rows])]
+        videos.update(clips["video"].take(one[labels[one] != labels[other]]).to_pylist())
+    note = f"Clips of different classes overlap, giving several labels at once, in {some(sorted(videos), 3)}."
+    return [f"{note} Each clip is kept with its own label."] * bool(videos)
+
+
+def lacking_classes_note(
+    manifest: Manifest, task: str, views: Sequence[str] = (), splits: Sequence[int] = ()
+) -> str | None:
+    """Which views have no test clips of classes that other views have. Empty `views` or `splits` means every one."""
+    if len(views or manifest.views) < 2:
+        return None
+    table = manifest.table
+    tests = table.filter(pc.and_(pc.equal(table["task"], task), pc.equal(table["part"], "test")))
+    tested: dict[int, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for row in tests.group_by(["split", "view", "label"]).aggregate([]).to_pylist():
+        if (not splits or row["split"] in splits) and (not views or row["view"] in views):
+            tested[row["split"]][row["view"]].add(row["label"])
+    gaps = []
+    for split, of_view in sorted(tested.items()):
+        classes = set().union(*of_view.values())
+        gaps += [
+            f"{view} in split {split} ({some(sorted(classes - found), 3)})"
+            for view, found in sorted(of_view.items())
+            if found != classes
+        ]
+    if not gaps:
+        return None
+    of_task = f" of {task}" * (len(manifest.tasks) > 1)
+    return (
+        f"Some views lack test clips of some classes{of_task}: {some(gaps, 12, '; ')}. "
+        "Their balanced accuracy is over the classes that they have, and each weighs as much as any other view."
+    )

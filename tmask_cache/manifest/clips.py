@@ -12,10 +12,12 @@ import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.poses import Pose
+from tmask_cache.manifest.sources import SourceFile
 
 DEFAULT = "default"
 ALL_VIEWS = "all"
 MAX_ROWS = 10_000_000
+Kind = Literal["driveact", "csv", "folder", "table"]
 
 SCHEMA = pa.schema(
     [
@@ -45,12 +47,19 @@ class EmptyRows(NamedTuple):
     rows: int
 
 
+class Draw(NamedTuple):
+    """How the parts were drawn."""
+
+    seed: int
+    folds: int | None
+
+
 @dataclass(frozen=True)
 class Manifest:
     """`table` has one row per (clip, task, split). Ends are exclusive; a null bound is the video's start or end."""
 
     table: pa.Table
-    kind: Literal["driveact", "csv", "folder"]
+    kind: Kind
     root: Path
     default_task: str = DEFAULT
     default_views: tuple[str, ...] = ()
@@ -62,6 +71,11 @@ class Manifest:
     """The file or folder that was imported."""
     video_fps: float | None = None
     """The rate of those videos and image folders that state none."""
+    draw: Draw | None = None
+    """None where the parts were given."""
+    source_files: tuple[SourceFile, ...] = ()
+    command: tuple[str | Path, ...] = ()
+    """What follows `tmask-cache import` to import the dataset again."""
     default_train_view: str | None = None
     """The view to train on when none is named, if it has training clips."""
     absent_views: tuple[str, ...] = ()
@@ -115,6 +129,10 @@ class Manifest:
 
     def left_out_count(self, task: str, split: int, view: str, part: str) -> int:
         return sum(entry.rows for entry in self.left_out if entry[:4] == (task, split, view, part))
+
+    def edited_sources(self) -> list[Path]:
+        """The imported tables that have changed since. One that is gone is not among them."""
+        return [file.path for file in self.source_files if file.edited()]
 
     def path(self, video: str) -> Path:
         return video_path(self.root, video)

@@ -1,25 +1,28 @@
 """Bring a dataset into a workspace."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.checks import check_splits, repeated_clips
+from tmask_cache.manifest.assembly import Dataset, ImportOptions, assemble, missing_note
+from tmask_cache.manifest.checks import check_splits, lacking_classes_note
 from tmask_cache.manifest.clips import Manifest, distinct
-from tmask_cache.manifest.draft import finished, where
+from tmask_cache.manifest.columns import Columns, column_pairs
+from tmask_cache.manifest.draft import finished
 from tmask_cache.manifest.importers import driveact
 from tmask_cache.manifest.importers.folder import POSES_FILE, read_folder
-from tmask_cache.manifest.importers.table import part_files, part_in_name, read_clips, read_poses
-from tmask_cache.manifest.sheet import check_rows
-from tmask_cache.manifest.splitting import assign_parts
-from tmask_cache.manifest.store import save_manifest
+from tmask_cache.manifest.importers.formats import dataset_files, part_files, read_files
+from tmask_cache.manifest.importers.in_memory import read_in_memory
+from tmask_cache.manifest.reimport import in_earlier_order
+from tmask_cache.manifest.sources import SourceFile
+from tmask_cache.manifest.store import earlier_manifest, save_manifest
 from tmask_cache.manifest.videos import is_text, locate
 from tmask_cache.settings import PARTS
 from tmask_cache.system.files import PathLike, user_path
@@ -51,32 +54,32 @@ def import_csv(
     workspace: PathLike | None = None,
     *,
     replace: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
     folds: int | None = None,
     root: PathLike | None = None,
     poses: PathLike | None = None,
+    columns: Columns | None = None,
+    video_fps: float | None = None,
 ) -> Imported:
-    """Import a table or a `path label` list; or several, or a folder of them, named for train, val and test.
+    """Import a table, a list or a known tool's annotations; or several, or a folder of them.
 
-    Video paths are relative to `root`, by default the folder of the first file.
+    Video paths are relative to `root`, by default the folder of the first file. `columns` maps our names to the
+    file's headers, as in `{"end_seconds": "Stop (s)", "ignore": ["Length"]}`.
     """
     given = [_given(path) for path in ([file] if isinstance(file, str | os.PathLike) else file)]
     if not given:
         raise UserError("No file was given. Name a CSV with the columns video and label.")
-    source = given[0]
-    files = part_files(source) if len(given) == 1 and source.is_dir() else given
-    videos = files[0].parent if root is None else _folder(root)
-    tables, notes = [], []
-    for path in files:
-        table, said = read_clips(path, videos, part_in_name(path) if len(files) > 1 else None)
-        tables.append(table)
-        notes += said
-    clips = pa.concat_tables(tables)
-    check_rows(source, len(clips))
-    manifest, missing = _own_dataset(
-        "csv", source, videos, clips, notes, seed, folds, _poses_file(poses, files[0].parent)
-    )
-    return _store(manifest, missing, workspace, replace)
+    source, columns = given[0], columns or {}
+    whole_folder = len(given) == 1 and source.is_dir()
+    files, home = (part_files(source), source) if whole_folder else (given, source.parent)
+    options = ImportOptions(seed, folds, _poses_file(poses, home), video_fps, replace)
+    dataset = read_files(source, files, home if root is None else _folder(root), columns, video_fps)
+    if root is None and dataset.name_key and not whole_folder:
+        # These videos are looked for by name, and may lie beside any of the files.
+        dataset = dataclasses.replace(dataset, root=Path(os.path.commonpath([path.parent for path in files])))
+    command: list[str | Path] = ["csv", *given, *(() if root is None else ("--root", dataset.root))]
+    command += [word for name, header in column_pairs(columns) for word in ("--column", f"{name}={header}")]
+    return _import(dataset, options, workspace, files, command)
 
 
 def import_folder(
@@ -84,27 +87,61 @@ def import_folder(
     workspace: PathLike | None = None,
     *,
     replace: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
     folds: int | None = None,
     poses: PathLike | None = None,
+    video_fps: float | None = None,
 ) -> Imported:
     """Import a folder per class, optionally inside train, val and test folders."""
     folder = _folder(root)
-    clips, notes = read_folder(folder)
-    manifest, missing = _own_dataset("folder", folder, folder, clips, notes, seed, folds, _poses_file(poses, folder))
-    return _store(manifest, missing, workspace, replace)
+    options = ImportOptions(seed, folds, _poses_file(poses, folder), video_fps, replace)
+    return _import(Dataset("folder", folder, folder, *read_folder(folder)), options, workspace, [], ["folder", folder])
 
 
-def import_auto(path: PathLike, workspace: PathLike | None = None, *, replace: bool = False) -> Imported:
-    """Import a file as a table, and a folder as Drive&Act if it has any of that dataset's files, else by class."""
+def import_auto(
+    path: PathLike,
+    workspace: PathLike | None = None,
+    *,
+    replace: bool = False,
+    seed: int | None = None,
+    folds: int | None = None,
+    root: PathLike | None = None,
+    columns: Columns | None = None,
+    video_fps: float | None = None,
+) -> Imported:
+    """Import a file as `import_csv` does, and a folder by a known dataset's files if it has any, else by class."""
     if not user_path(path).exists():
         raise UserError(f"{user_path(path)} does not exist. Give Drive&Act's folder, a CSV or a folder per class.")
-    if not user_path(path).is_dir():
-        return import_csv(path, workspace, replace=replace)
-    tree = _scan(path)
-    if tree.annotations or tree.unsplit or tree.recordings:
-        return _import_tree(tree, workspace, replace)
-    return import_folder(path, workspace, replace=replace)
+    options: dict[str, Any] = {"replace": replace, "seed": seed, "folds": folds, "video_fps": video_fps}
+    if user_path(path).is_dir():
+        tree = _scan(path)
+        if tree.annotations or tree.unsplit or tree.recordings:
+            if root or columns or (seed, folds, video_fps) != (None, None, None):
+                raise UserError(f"{tree.root} is Drive&Act, which takes no option but --replace. Leave the others out.")
+            return _import_tree(tree, workspace, replace)
+        if not (root or columns or dataset_files(_folder(path))):
+            return import_folder(path, workspace, **options)
+    return import_csv(path, workspace, root=root, columns=columns, **options)
+
+
+def store_manifest(
+    table: Any,
+    workspace: PathLike | None = None,
+    *,
+    root: PathLike = ".",
+    replace: bool = False,
+    seed: int | None = None,
+    folds: int | None = None,
+    poses: PathLike | None = None,
+    columns: Columns | None = None,
+    video_fps: float | None = None,
+) -> Imported:
+    """Import clips from an Arrow table, a DataFrame, a dict of columns or a list of dicts, as if from a CSV.
+
+    Video paths are relative to `root`. Errors count the rows from 0.
+    """
+    options = ImportOptions(seed, folds, None if poses is None else _given(poses), video_fps, replace)
+    return _import(read_in_memory(table, _folder(root), columns or {}), options, workspace, [], [])
 
 
 def _given(path: PathLike) -> Path:
@@ -134,7 +171,7 @@ def _scan(root: PathLike) -> driveact.Tree:
 
 def _poses_file(given: PathLike | None, folder: Path) -> Path | None:
     if given is not None:
-        return user_path(given)
+        return _given(given)
     return folder / POSES_FILE if (folder / POSES_FILE).is_file() else None
 
 
@@ -149,7 +186,7 @@ def _import_tree(tree: driveact.Tree, workspace: PathLike | None, replace: bool)
     if located.missing:
         absent = distinct(clips["view"].filter(pc.is_in(clips["video"], pa.array(located.missing))))
         advice = f"They belong to {some(absent)}. Import again after unpacking them."
-        notes.append(_missing_note(clips, tree.root, located.missing, advice))
+        notes.append(missing_note(clips, tree.root, located.missing, advice))
     manifest = Manifest(
         table=finished(clips),
         kind="driveact",
@@ -162,56 +199,38 @@ def _import_tree(tree: driveact.Tree, workspace: PathLike | None, replace: bool)
         view_aliases={camera.folder: camera.view for camera in cameras},
         source=tree.root,
     )
-    return _store(manifest, located.missing, workspace, replace)
+    manifest = _made_from(manifest, [path for *_, path in tree.annotations], ["driveact", tree.root])
+    return _store(manifest, located.missing, workspace, replace, earlier_manifest(Workspace(workspace)))
 
 
-def _own_dataset(
-    kind: Literal["csv", "folder"],
-    source: Path,
-    root: Path,
-    clips: pa.Table,
-    notes: list[str],
-    seed: int,
-    folds: int | None,
-    poses_file: Path | None,
-) -> tuple[Manifest, list[str]]:
-    """The manifest of a user's clips, with parts drawn where needed and checked, and its missing videos."""
-    located = locate(root, clips["video"])
-    files, partless = located.files, clips["part"].null_count
-    notes = [*notes, *repeated_clips(clips, files)]
-    if folds is not None and len(distinct(clips["split"])) > 1:
-        raise UserError(f"{source} has numbered splits of its own. Leave out --folds, or keep the rows of one split.")
-    if folds is not None or partless == len(clips):
-        if partless < len(clips):
-            notes.append("--folds overrides the parts that were given.")
-        clips, said = assign_parts(clips, files, seed, folds)
-        files = np.tile(files, folds or 1)
-        notes += said
-    elif partless:
-        raise UserError(
-            f"{where(clips, pc.index(clips['part'].is_null(), True).as_py())} has no part, and other files give one. "
-            "Put train, val or test in this file's name, or give it a part column."
-        )
-    notes += check_splits(clips, files, official=False)
-    views = distinct(clips["view"])
-    poses, said = read_poses(poses_file, views) if poses_file else ({}, [])
-    notes += said
-    if located.missing:
-        advice = "Check the paths, or give --root." if kind == "csv" else "Check the links."
-        notes.append(_missing_note(clips, root, located.missing, advice))
-    manifest = Manifest(
-        finished(clips), kind, root, default_views=tuple(views), notes=tuple(notes), poses=poses, source=source
-    )
-    return manifest, located.missing
+def _import(
+    dataset: Dataset, options: ImportOptions, workspace: PathLike | None, files: list[Path], command: list[str | Path]
+) -> Imported:
+    earlier = earlier_manifest(Workspace(workspace))
+    manifest, missing = assemble(dataset, options, earlier)
+    if command:
+        used = {
+            "--seed": options.seed,
+            "--folds": manifest.draw and manifest.draw.folds,
+            "--video-fps": options.video_fps,
+        }
+        command += [word for option, value in used.items() if value is not None for word in (option, str(value))]
+        if options.poses:
+            files, command = [*files, options.poses], [*command, "--poses", options.poses]
+    return _store(_made_from(manifest, files, command), missing, workspace, options.replace, earlier)
 
 
-def _missing_note(clips: pa.Table, root: Path, missing: list[str], advice: str) -> str:
-    total = pc.count_distinct(clips["video"]).as_py()
-    return f"{len(missing):,} of {total:,} videos were not found from {root}: {some(missing, 3)}. {advice}"
+def _made_from(manifest: Manifest, files: Sequence[Path], command: Sequence[str | Path]) -> Manifest:
+    return dataclasses.replace(manifest, source_files=tuple(map(SourceFile.of, files)), command=tuple(command))
 
 
-def _store(manifest: Manifest, missing: list[str], workspace: PathLike | None, replace: bool) -> Imported:
-    notes = [*manifest.notes, *save_manifest(Workspace(workspace), manifest, replace)]
+def _store(
+    manifest: Manifest, missing: list[str], workspace: PathLike | None, replace: bool, earlier: Manifest | None
+) -> Imported:
+    if earlier:
+        manifest = dataclasses.replace(manifest, table=in_earlier_order(manifest.table, earlier.table))
+    lacking = filter(None, (lacking_classes_note(manifest, task) for task in manifest.tasks))
+    notes = [*manifest.notes, *lacking, *save_manifest(Workspace(workspace), manifest, replace)]
     for note in notes:
         log.info(note)
     task, split = manifest.resolve(None, None)

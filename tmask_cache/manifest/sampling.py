@@ -137,11 +137,14 @@ def _frame_numbers(
         gaps = frame_durations(microseconds, lengths)[lasts]
         # One ascending time axis for all videos, so that one search serves them all.
         offsets = np.cumsum(microseconds[lasts] + gaps) - (microseconds[lasts] + gaps)
-        own = video[timed]
+        timed_video = video[timed]
         wanted = np.maximum(np.minimum(seconds[timed], 1e12) * 1e6 - _SLACK_MICROSECONDS, 0).astype(np.int64)
-        inside = np.searchsorted(microseconds + np.repeat(offsets, lengths), wanted + offsets[own])
-        beyond = wanted - microseconds[lasts][own]
-        numbers[timed] = np.where(beyond > 0, lasts[own] - (-beyond // gaps[own]), inside) - (lasts - lengths + 1)[own]
+        inside = np.searchsorted(microseconds + np.repeat(offsets, lengths), wanted + offsets[timed_video])
+        beyond = wanted - microseconds[lasts][timed_video]
+        numbers[timed] = (
+            np.where(beyond > 0, lasts[timed_video] - (-beyond // gaps[timed_video]), inside)
+            - (lasts - lengths + 1)[timed_video]
+        )
     return numbers
 
 

@@ -1,14 +1,11 @@
-"""Tables as spreadsheets save them and people type them, read as text, with the rows that a spreadsheet shows."""
+"""A table as text, with the rows that a spreadsheet shows, and its cells as checked names and numbers."""
 
-import csv
-import difflib
+import datetime
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TextIO
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,46 +14,94 @@ import pyarrow.compute as pc
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import MAX_ROWS, flags
 
-MAX_BYTES = 2**30
-MAX_COLUMNS = 1000
 MAX_CELL = 4096
 MAX_NUMBER = 10**9
-HEADER_ROWS = 50
-_DELIMITERS = ",;\t|"
-# Small batches keep Python's garbage collector from walking a million live rows.
-_BATCH = 512
-_FORMULA_ERRORS = pa.array(["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!"])
-
-
-class NoHeader(UserError):
-    """No row names the required columns. `partly` says that some row names one of them."""
-
-    def __init__(self, message: str, partly: bool) -> None:
-        super().__init__(message)
-        self.partly = partly
+_FORMULA_ERRORS = pa.array(["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"])
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """Trimmed cells under our column names; an empty cell is null."""
+    """Trimmed cells by column; an empty cell is null."""
 
     path: Path
     rows: np.ndarray
     columns: dict[str, pa.Array]
-    headers: dict[str, str]
-    delimiter: str = " "
-    ignored: tuple[str, ...] = ()
+    headers: dict[str, str] = field(default_factory=dict)
+    """What the file calls the columns that were renamed."""
+    delimiter: str = ","
+    titles: tuple[list[str], ...] = ()
+    """The rows above the header."""
+    row_word: str = "row"
 
-    def refuse(self, name: str, bad: pa.Array | np.ndarray, expected: str) -> None:
+    @classmethod
+    def of(cls, path: Path, columns: Mapping[str, Any], rows: Any = None, row_word: str = "row") -> Self:
+        """From columns of any type, so that the checks of a typed table hold for every source."""
+        texts = {str(header).strip(): as_text(values) for header, values in columns.items()}
+        if len(lengths := {len(cells) for cells in texts.values()}) > 1:
+            raise UserError(
+                f"The columns of {path} have {some(sorted(lengths))} rows. Give each a value for each clip."
+            )
+        if not (count := max(lengths, default=0)):
+            raise UserError(f"{path} holds no labelled clips. Add some.")
+        check_rows(path, count)
+        return cls(path, np.arange(1, count + 1) if rows is None else np.asarray(rows), texts, row_word=row_word)
+
+    @classmethod
+    def of_rows(cls, path: Path, headers: Sequence[str], rows: Sequence[Sequence[Any]]) -> Self:
+        """For a file that is no table, and so has no row numbers."""
+        columns = {header: [row[place] for row in rows] for place, header in enumerate(headers)}
+        return cls.of(path, columns, row_word="annotation")
+
+    @property
+    def header_row(self) -> str:
+        """Where a user finds the headers."""
+        return f"{self.path}, row {len(self.titles) + 1}" if self.rows[0] > 1 else str(self.path)
+
+    def find(self, *names: str) -> str | None:
+        """The header of the first of these columns that is present, in any case and spacing."""
+        for name in names:
+            found = [header for header in self.columns if header_key(header) == header_key(name)]
+            if len(found) > 1:
+                raise UserError(f"{self.header_row}: two columns are headed {name!r}. Remove or rename one.")
+            if found:
+                return found[0]
+        return None
+
+    def named(self, headers: Mapping[str, str]) -> Self:
+        """These columns alone, under our names."""
+        columns = {name: self.columns[header] for name, header in headers.items()}
+        return replace(self, columns=columns, headers=dict(headers))
+
+    def with_columns(self, columns: Mapping[str, Any]) -> Self:
+        return replace(self, columns=self.columns | {header: as_text(values) for header, values in columns.items()})
+
+    def take(self, rows: Any) -> Self:
+        """The rows that a mask or a list of positions picks."""
+        picked = np.arange(len(self.rows))[rows]
+        if not picked.size:
+            raise UserError(f"{self.path} holds no labelled clips. Add some.")
+        columns = {name: cells.take(picked) for name, cells in self.columns.items()}
+        return replace(self, rows=self.rows[picked], columns=columns)
+
+    def cells(self, *names: str) -> list[str]:
+        """The column that `find` gives, as a list with "" for an empty cell or an absent column."""
+        header = self.find(*names)
+        return self.columns[header].fill_null("").to_pylist() if header else [""] * len(self.rows)
+
+    def looks_like(self, name: str, pattern: str) -> bool:
+        """Whether any of the column's first values holds the pattern."""
+        return bool(pc.any(pc.match_substring_regex(self.columns[name].drop_null()[:100], pattern)).as_py())
+
+    def refuse(self, name: str, bad: Any, expected: str) -> None:
         """Raise for the first cell of a column that `bad` marks, if there is one."""
-        found = np.flatnonzero(bad if isinstance(bad, np.ndarray) else flags(bad))
+        found = np.flatnonzero(flags(bad) if isinstance(bad, pa.Array) else bad)
         if found.size:
             cell = self.columns[name][found[0]].as_py()
             shown = "an empty cell" if cell is None else repr(cell[:80])
-            others = f" The same goes for row {some(self.rows[found[1:]].tolist(), 5)}." if found.size > 1 else ""
+            others = f" The same goes for {self.row_word} {some(self.rows[found[1:]].tolist(), 5)}." * (found.size > 1)
             raise UserError(
-                f"{self.path}, row {self.rows[found[0]]}, column {self.headers[name]!r}: found {shown}; "
-                f"expected {expected}.{others}"
+                f"{self.path}, {self.row_word} {self.rows[found[0]]}, column {self.headers.get(name, name)!r}: "
+                f"found {shown}; expected {expected}.{others}"
             )
 
     def text(self, name: str, required: bool = False) -> pa.Array:
@@ -98,6 +143,19 @@ class Sheet:
                 self.refuse(name, pc.match_substring(cells, other), expected)
         return numbers
 
+    def clock_times(self, name: str) -> pa.Array:
+        """Seconds from `1:02:03.5` or `2:03.5`."""
+        cells = self.text(name)
+        clock = r"^(?:(?P<h>[0-9]{1,4}):(?P<m>[0-5]?[0-9])|(?P<only_m>[0-9]{1,4})):(?P<s>[0-5]?[0-9](?:[.,][0-9]+)?)$"
+        fields = pc.extract_regex(pc.replace_substring(cells, ",", "."), clock)
+        expected = "a time such as 0:01:23.5 or 1:23.5 throughout, without a date or a count of frames"
+        self.refuse(name, pc.and_(cells.is_valid(), fields.is_null()), expected)
+        hours, minutes, only_minutes, seconds = (
+            pc.utf8_lpad(field, 1, "0").cast(pa.float64()) for field in fields.flatten()
+        )
+        whole_minutes = pc.add(pc.multiply(hours, 60), pc.add(minutes, only_minutes))
+        return pc.round(pc.add(pc.multiply(whole_minutes, 60), seconds), 9)
+
     def _numbers(self, name: str, cells: pa.Array, expected: str) -> pa.Array:
         valid = pc.match_substring_regex(cells, r"^[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?$")
         self.refuse(name, pc.invert(valid), expected)
@@ -106,23 +164,6 @@ class Sheet:
     def _bounded(self, name: str, numbers: pa.Array) -> pa.Array:
         self.refuse(name, pc.greater(pc.abs(numbers), float(MAX_NUMBER)), f"at most {MAX_NUMBER:,}")
         return numbers
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        if not path.is_file():
-            raise UserError(f"{path} is not a file. Check the path.")
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(
-                f"{path} has {path.stat().st_size:,} bytes; the limit is {MAX_BYTES:,}. Import a part of it."
-            )
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise UserError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" and import that file.') from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from None
 
 
 def check_rows(what: object, count: int) -> None:
@@ -135,116 +176,23 @@ def header_key(header: str) -> str:
     return re.sub(r"[\W_]+", "", header.casefold())
 
 
-def read_sheet(path: Path, known: Mapping[str, Sequence[str]], required: Sequence[str], prefix: str = "") -> Sheet:
-    """Read the `known` columns, each under its own name or else one of its other names, and any with the `prefix`."""
-    with open_text(path) as file:
-        check_rows(path, sum(block.count("\n") for block in iter(lambda: file.read(2**20), "")) - HEADER_ROWS)
-        file.seek(0)
-        head = [file.readline(2**17) for _ in range(HEADER_ROWS)]
-        delimiter, lines_above = _find_header(path, head, known, required)
-        file.seek(0)
-        above = sum(1 for _ in csv.reader(islice(file, lines_above), delimiter=delimiter))
-        cells = _read_cells(path, file, delimiter, above)
-
-    headers = [header.strip() for header in cells[0].as_py()]
-    places = _places(headers, known)
-    for name, place in places.items():
-        if [header_key(header) for header in headers].count(header_key(headers[place])) > 1:
-            raise UserError(f"{path}, row {above + 1}: two columns are headed {name!r}. Remove or rename one.")
-    for place, header in enumerate(headers):
-        if prefix and header.lower().startswith(prefix) and places.setdefault(header, place) != place:
-            raise UserError(f"{path}, row {above + 1}: two columns are headed {header!r}. Remove or rename one.")
-    ignored = [header for place, header in enumerate(headers) if header and place not in places.values()]
-    _refuse_misspelt(f"{path}, row {above + 1}", ignored, [name for name in known if name not in places])
-
-    values = pc.utf8_trim_whitespace(cells.flatten())
-    filled = flags(pc.not_equal(values, ""))
-    offsets = cells.offsets.to_numpy().astype(np.int64)
-    filled_before = np.concatenate([[0], np.cumsum(filled)])
-    kept = np.flatnonzero(np.diff(filled_before[offsets]))[1:]
-    starts, ends = offsets[kept], offsets[kept + 1]
-    width = max(place for place, header in enumerate(headers) if header) + 1
-    overlong = kept[filled_before[ends] > filled_before[np.minimum(starts + width, ends)]]
-    if overlong.size:
-        raise UserError(
-            f"{path}, row {above + overlong[0] + 1}: there is a value beyond the last column, {headers[width - 1]!r}. "
-            f"Give that column a header, or put quotes round values that contain {delimiter!r}."
-        )
-
-    def column(place: int) -> pa.Array:
-        at = np.minimum(starts + place, ends - 1)
-        return values.take(pa.array(at, mask=(starts + place >= ends) | ~filled[at]))
-
-    columns = {name: column(place) for name, place in places.items()}
-    typed = {name: headers[place] for name, place in places.items()}
-    # Files joined with `cat` repeat their header.
-    repeated = np.all([flags(pc.equal(columns[name], typed[name])) for name in required], axis=0)
-    if repeated.all():
-        raise UserError(f"{path} has a header and no rows below it. Add the rows.")
-    columns = {name: cells.filter(~repeated) for name, cells in columns.items()}
-    return Sheet(path, above + kept[~repeated] + 1, columns, typed, delimiter, tuple(ignored))
+def as_text(values: Iterable[Any]) -> pa.Array:
+    """A column as a CSV would hold it. None and NaN are empty cells."""
+    try:
+        cells = pa.array(values, from_pandas=True) if not isinstance(values, pa.Array | pa.ChunkedArray) else values
+    except (pa.ArrowException, OverflowError):  # Paths, or values of several types.
+        cells = pa.array([cell_text(value) for value in values], pa.string())
+    if pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type):
+        cells = pa.array([cell_text(value) for value in cells.to_pylist()], pa.string())
+    cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    return pc.if_else(pc.equal(cells, ""), None, cells)
 
 
-def _places(headers: Sequence[str], known: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    keys = [header_key(header) for header in headers]
-    places = {}
-    for name, others in known.items():
-        for key in map(header_key, (name, *others)):
-            if key in keys:
-                places[name] = keys.index(key)
-                break
-    return places
-
-
-def _find_header(
-    path: Path, lines: Sequence[str], known: Mapping[str, Sequence[str]], required: Sequence[str]
-) -> tuple[str, int]:
-    """The delimiter, and the number of lines above the row that names the most known columns."""
-    best: tuple[tuple[int, int], str, int, list[str]] = ((0, 0), ",", 0, [])
-    for number, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            headers = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            places = _places(headers[:MAX_COLUMNS], known)
-            score = (sum(name in places for name in required), len(places))
-            if score > best[0]:
-                best = (score, delimiter, number, headers)
-    (found, _), delimiter, number, headers = best
-    if found == len(required):
-        return delimiter, number
-    if found:
-        missing = some(repr(name) for name in required if name not in _places(headers, known))
-        problem = f"{path}, row {number + 1}: the header has {some(map(repr, headers), 12)}, and no {missing}"
-    else:
-        problem = f"{path} has no header in its first {HEADER_ROWS} rows"
-    raise NoHeader(f"{problem}. Expected a row that names the columns {', '.join(required)}.", partly=bool(found))
-
-
-def _read_cells(path: Path, lines: Iterable[str], delimiter: str, above: int) -> pa.ListArray:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    batches: list[pa.Array] = []
-    count = above
-    while True:
-        batch: list[list[str]] = []
-        try:
-            batch.extend(islice(reader, _BATCH))
-        except csv.Error as error:
-            raise UserError(f"{path}, row {count + len(batch) + 1}: {error}. Look for a stray quote.") from None
-        if not batch:
-            return pa.concat_arrays(batches)
-        if not batches and len(batch[0]) > MAX_COLUMNS:
-            raise UserError(f"{path} has {len(batch[0]):,} columns; the limit is {MAX_COLUMNS:,}. Remove unused ones.")
-        count += len(batch)
-        check_rows(path, count - above - 1)
-        batches.append(pa.array(batch, pa.list_(pa.string())))
-
-
-def _refuse_misspelt(place: str, ignored: Sequence[str], absent: Sequence[str]) -> None:
-    """Ignoring `end_frme` or `prat` would give other clips without a word."""
-    for header in ignored:
-        typed = header_key(header)
-        for name in absent:
-            key = header_key(name)
-            if sorted(typed) == sorted(key) or difflib.get_close_matches(typed, [key], cutoff=0.85):
-                raise UserError(
-                    f"{place}, column {header!r}: is this {name!r}? Rename it to that, or to something less alike."
-                )
+def cell_text(value: Any) -> str:
+    if isinstance(value, float):
+        return "" if np.isnan(value) else str(value).removesuffix(".0")
+    if isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(value.total_seconds(), 60)
+        return f"{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:09.6f}"
+    return "" if value is None else str(value)

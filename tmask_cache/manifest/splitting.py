@@ -8,9 +8,10 @@ import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.checks import comparable_spans
-from tmask_cache.manifest.clips import codes, distinct
+from tmask_cache.manifest.clips import Draw, codes, distinct, flags
 from tmask_cache.manifest.draft import with_column
 from tmask_cache.manifest.leaks import overlap_links
+from tmask_cache.manifest.reimport import CLIP_KEY, row_ids
 from tmask_cache.manifest.sheet import check_rows
 from tmask_cache.settings import PARTS
 
@@ -18,6 +19,7 @@ MAX_FOLDS = 1000
 TEST_SHARE = 1 / 5
 VAL_SHARE = 1 / 6  # Of what the test leaves.
 _TRAIN, _VAL, _TEST = range(3)
+_NEW = -1
 _SWAPS = 5000
 
 
@@ -49,15 +51,21 @@ class _Groups:
         return order[np.argsort(self.stratum[order], kind="stable")]
 
 
-def assign_parts(clips: pa.Table, files: np.ndarray, seed: int, folds: int | None) -> tuple[pa.Table, list[str]]:
-    """The clips with parts, repeated once for each fold, and notes that say how they were drawn."""
+def assign_parts(
+    clips: pa.Table, files: np.ndarray, draw: Draw, earlier: pa.Table | None = None
+) -> tuple[pa.Table, list[str]]:
+    """The clips with parts, repeated once for each fold, and notes that say how they were drawn.
+
+    Groups that have parts in the `earlier` manifest keep them, and the others fill the parts that fall short.
+    """
+    seed, folds = draw
     if not 0 <= seed < 2**32:
         raise UserError(f"The seed is {seed}. Give a whole number from 0 to {2**32 - 1}.")
     if folds is not None and not 2 <= folds <= MAX_FOLDS:
         raise UserError(f"--folds is {folds}. Give a number from 2 to {MAX_FOLDS}.")
     check_rows(f"The manifest with {folds} folds", len(clips) * (folds or 1))
     groups = _group(clips, files)
-    if len(groups) < (folds or 2):
+    if (len(groups) < folds) if folds else (len(clips) < 2):
         remedy = "Ask for fewer folds." if len(groups) > 1 else "Add more videos, or a part column."
         raise UserError(
             f"The clips fall into {len(groups)} independent group(s) by {groups.unit}; "
@@ -65,20 +73,60 @@ def assign_parts(clips: pa.Table, files: np.ndarray, seed: int, folds: int | Non
         )
     rng = np.random.default_rng(seed)
     everyone = np.ones(len(groups), bool)
+    lone = groups.per_label(everyone) < 2
+    before, notes = _earlier_parts(clips, groups, earlier, folds or 1)
     if folds:
-        _refuse_lone_labels(clips, groups, groups.per_label(everyone) < 2)
-        fold_of = _deal(groups, folds, rng)
+        _refuse_lone_labels(clips, groups, lone)
+        fold_of = _deal(groups, folds, rng, np.where(before[0] == _NEW, _NEW, (before == _TEST).argmax(0)))
         tests = [fold_of == fold for fold in range(folds)]
     else:
-        tests = [_hold_out(groups, everyone, TEST_SHARE, 2, rng)]
-        if not tests[0].any():
-            _refuse_lone_labels(clips, groups, groups.per_label(everyone) < 2)
+        tests = [_hold_out(groups, everyone, TEST_SHARE, 2, rng, before[0], _TEST)]
+        if not tests[0].any() and lone.any():
+            if groups.unit == "subject" and len(groups) > 1:
+                _refuse_lone_labels(clips, groups, lone)
+            notes.append(
+                f"No clip could be held out for a test, since some classes occur with one {groups.unit} only: "
+                f"{_label_names(clips, lone)}. Add more videos, or give the parts yourself."
+            )
     splits = []
     for split, test in enumerate(tests):
-        part = np.where(test, _TEST, np.where(_hold_out(groups, ~test, VAL_SHARE, 3, rng), _VAL, _TRAIN))
+        val = _hold_out(groups, ~test, VAL_SHARE, 3, rng, before[split], _VAL)
+        part = np.where(test, _TEST, np.where(val, _VAL, _TRAIN))
         parted = with_column(clips, "part", pa.array(PARTS).take(part[groups.of_clip]))
         splits.append(with_column(parted, "split", pa.repeat(split, len(clips))))
-    return pa.concat_tables(splits), _describe(splits[0], groups.unit, seed, folds)
+    return pa.concat_tables(splits), _describe(splits[0], groups.unit, seed, folds) + notes
+
+
+def _earlier_parts(
+    clips: pa.Table, groups: _Groups, earlier: pa.Table | None, splits: int
+) -> tuple[np.ndarray, list[str]]:
+    """[splits, groups]: each group's earlier part, or _NEW; and notes."""
+    if earlier is None:
+        return np.full((splits, len(groups)), _NEW), []
+    split_of, part_of = earlier["split"].to_numpy(), pc.index_in(earlier["part"], pa.array(PARTS)).to_numpy()
+    # One bit for each part that a group was in. Its clips say best; failing those, its person, event or video.
+    was_in = np.zeros((splits, len(groups)), np.uint8)
+    for key in (CLIP_KEY, [groups.unit]):
+        unknown = (was_in.max(0) == 0)[groups.of_clip] & flags(clips[key[0]].is_valid())
+        if unknown.any():
+            old, new = row_ids(earlier, clips.filter(unknown), key)
+            bits = np.zeros((splits, max(old.max(), new.max()) + 1), np.uint8)
+            np.bitwise_or.at(bits, (split_of, old), (1 << part_of).astype(np.uint8))
+            for split in range(splits):
+                np.bitwise_or.at(was_in[split], groups.of_clip[unknown], bits[split, new])
+    parts = np.select([was_in == 1 << part for part in range(len(PARTS))], range(len(PARTS)), _NEW)
+    torn = was_in.any(0) & (parts == _NEW).any(0)
+    parts[:, torn] = _NEW
+    notes = []
+    if 0 < (new_clips := (parts[0] == _NEW)[groups.of_clip].sum()) < len(clips):
+        notes.append(
+            f"{len(clips) - new_clips:,} clips keep the parts of the earlier import, and {new_clips:,} were placed "
+            "around them. Another --seed draws all of them anew."
+        )
+    if torn.any():
+        names = some(distinct(clips[groups.unit].filter(torn[groups.of_clip])))
+        notes.append(f"These now join clips that were in different parts, and so were drawn anew: {names}.")
+    return parts, notes
 
 
 def _group(clips: pa.Table, files: np.ndarray) -> _Groups:
@@ -102,11 +150,13 @@ def _group(clips: pa.Table, files: np.ndarray) -> _Groups:
         if len(spans) == 2:  # Where one video mixes frames and seconds, any two of its clips may overlap.
             mixed = np.isin(files, np.intersect1d(files[~spans[0][0]], files[~spans[1][0]]))
             links.append(np.stack([nodes, video_nodes])[:, mixed])
+    else:
+        links.append(nodes[_same_moments(clips)])
     edges, size = np.concatenate(links, axis=1), video_nodes.max() + 1
     graph = coo_array((np.ones(edges.shape[1], bool), tuple(edges)), shape=(size, size))
     of_clip = np.unique(connected_components(graph, directed=False)[1][nodes], return_inverse=True)[1]
 
-    labels = codes(clips["label"])
+    labels = codes(_classes(clips))
     pairs = np.sort(of_clip * (labels.max() + 1) + labels)
     pair_group, pair_label = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], labels.max() + 1)
     offsets = np.searchsorted(pair_group, np.arange(of_clip.max() + 2))
@@ -118,62 +168,104 @@ def _group(clips: pa.Table, files: np.ndarray) -> _Groups:
     return _Groups(unit, of_clip, stratum, pair_group, pair_label, offsets)
 
 
-def _hold_out(groups: _Groups, pool: np.ndarray, share: float, fewest: int, rng: np.random.Generator) -> np.ndarray:
-    """A share of each stratum that has `fewest` groups or more, never taking a class's last group from the pool."""
+def _same_moments(clips: pa.Table) -> np.ndarray:
+    """Pairs of clips [2, links] that differ in their view alone. A span that one view repeats marks no moment."""
+    views = codes(clips["view"])
+    timed = np.flatnonzero(
+        flags(pc.coalesce(clips["start_seconds"], clips["start_frame"].cast(pa.float64())).is_valid())
+    )
+    if not views.max() or not timed.size:
+        return np.empty((2, 0), int)
+    moments = row_ids(clips.slice(0, 0), clips.take(timed), ["task", "label", *CLIP_KEY[1:]])[1]
+    order = np.lexsort((views[timed], moments))
+    rows, moments = timed[order], moments[order]
+    same = moments[1:] == moments[:-1]
+    repeated = moments[1:][same & (np.diff(views[rows]) == 0)]
+    return np.stack([rows[:-1], rows[1:]])[:, same & ~np.isin(moments[1:], repeated)]
+
+
+def _hold_out(
+    groups: _Groups,
+    pool: np.ndarray,
+    share: float,
+    fewest: int,
+    rng: np.random.Generator,
+    before: np.ndarray,
+    part: int,
+) -> np.ndarray:
+    """A share of each stratum that has `fewest` groups or more, never taking a class's last group from the pool.
+
+    It starts from the groups that were in this `part` `before`, and adds only new ones.
+    """
     order = groups.shuffled(pool, rng)
-    strata = groups.stratum[order]
-    sizes = np.bincount(strata)
+    sizes = np.bincount(groups.stratum[order], minlength=groups.stratum.max() + 1)
+    kept = before == part
     quota = np.where(sizes >= fewest, np.maximum(1, np.round(sizes * share)), 0).astype(int)
-    held = np.zeros_like(pool)
-    held[order] = np.arange(len(order)) - (np.cumsum(sizes) - sizes)[strata] < quota[strata]
-    left = groups.per_label(pool)
+    quota -= np.bincount(groups.stratum[kept], minlength=len(sizes))
+    order = order[before[order] == _NEW]
+    strata = groups.stratum[order]
+    held = kept.copy()
+    held[order] = np.arange(len(order)) - np.searchsorted(strata, strata) < quota[strata]
+    left = groups.per_label(pool & ~kept)
     if np.array_equal(groups.per_label(pool & ~held) > 0, left > 0):
         return held
-    held[:] = False
     for group, stratum in zip(order.tolist(), strata.tolist(), strict=True):
-        if quota[stratum] and left[groups.labels(group)].min() > 1:
+        if quota[stratum] > 0 and left[groups.labels(group)].min() > 1:
             left[groups.labels(group)] -= 1
             quota[stratum] -= 1
-            held[group] = True
-    return held
+            kept[group] = True
+    return kept
 
 
-def _deal(groups: _Groups, folds: int, rng: np.random.Generator) -> np.ndarray:
-    """Deal the groups into folds, then swap them until no class lies wholly in one fold."""
-    fold_of = np.empty(len(groups), int)
-    fold_of[groups.shuffled(np.ones(len(groups), bool), rng)] = np.arange(len(groups)) % folds
+def _deal(groups: _Groups, folds: int, rng: np.random.Generator, before: np.ndarray) -> np.ndarray:
+    """Deal the new groups into the smallest folds, then swap them until no class lies wholly in one fold."""
+    fold_of, new = before.copy(), before == _NEW
+    rounds, turns = np.divmod(np.arange(len(groups)), folds)
+    open_turns = turns[rounds >= np.bincount(before[~new], minlength=folds)[turns]]
+    fold_of[groups.shuffled(new, rng)] = open_turns[: new.sum()]
     counts = np.stack([groups.per_label(fold_of == fold) for fold in range(folds)], axis=1)
-    confined = np.count_nonzero(counts, axis=1) < 2
+    movable = groups.per_label(new) > 0
+    confined = movable & (np.count_nonzero(counts, axis=1) < 2)
 
     def move(group: int, fold: int) -> None:
-        labels = groups.labels(group)
-        counts[labels, fold_of[group]] -= 1
-        counts[labels, fold] += 1
-        fold_of[group] = fold
-        confined[labels] = np.count_nonzero(counts[labels], axis=1) < 2
+        if new[group]:
+            labels = groups.labels(group)
+            counts[labels, fold_of[group]] -= 1
+            counts[labels, fold] += 1
+            fold_of[group] = fold
+            confined[labels] = np.count_nonzero(counts[labels], axis=1) < 2
 
     for _ in range(_SWAPS):
-        before = confined.sum()
-        if not before:
+        faults = confined.sum()
+        if not faults:
             break
-        one = rng.choice(groups.pair_group[groups.pair_label == rng.choice(np.flatnonzero(confined))])
-        other = int(rng.integers(len(groups)))
+        with_label = groups.pair_group[groups.pair_label == rng.choice(np.flatnonzero(confined))]
+        one, other = rng.choice(with_label[new[with_label]]), int(rng.integers(len(groups)))
         here, there = fold_of[one], fold_of[other]
         move(one, there)
         move(other, here)
         # A worse swap is kept now and then, to get out of a dead end.
-        if confined.sum() > before and rng.random() > 0.1:
+        if confined.sum() > faults and rng.random() > 0.1:
             move(one, here)
             move(other, there)
     return fold_of
 
 
+def _classes(clips: pa.Table) -> pa.ChunkedArray:
+    """Two tasks may use one label for different things."""
+    several = len(distinct(clips["task"])) > 1
+    return pc.binary_join_element_wise(clips["task"], clips["label"], "/") if several else clips["label"]
+
+
+def _label_names(clips: pa.Table, chosen: np.ndarray) -> str:
+    return some(map(repr, np.array(distinct(_classes(clips)), object)[chosen]))
+
+
 def _refuse_lone_labels(clips: pa.Table, groups: _Groups, lone: np.ndarray) -> None:
     if lone.any():
-        labels = np.array(distinct(clips["label"]), object)[lone]
         raise UserError(
             f"Each of these classes occurs with one {groups.unit} only, so it cannot be both trained and tested: "
-            f"{some(map(repr, labels))}. Add clips of these classes, remove them, or give the parts yourself."
+            f"{_label_names(clips, lone)}. Add clips of these classes, remove them, or give the parts yourself."
         )
 
 

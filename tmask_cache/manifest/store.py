@@ -2,18 +2,23 @@
 
 import json
 import os
+import re
+import shlex
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import SCHEMA, EmptyRows, Manifest, video_path
+from tmask_cache.manifest.clips import SCHEMA, Draw, EmptyRows, Manifest, video_path
 from tmask_cache.manifest.importers.driveact import with_particulars
 from tmask_cache.manifest.poses import Pose
+from tmask_cache.manifest.reimport import differences, same_dataset
+from tmask_cache.manifest.sources import SourceFile
 from tmask_cache.system.files import check_version, digest, replacing
+from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
 VERSION = 1
@@ -22,6 +27,30 @@ _PROBES = 64
 
 
 def load_manifest(workspace: Workspace) -> Manifest:
+    manifest = _read(workspace)
+    if edited := manifest.edited_sources():
+        command = ["tmask-cache", "import", *map(str, manifest.command), "--workspace", str(workspace.root)]
+        _say_once(
+            f"{some(edited, 3)} changed after the import, and the workspace still has the earlier clips. To use the "
+            f"changes, run: {shlex.join(command)}"
+        )
+    return manifest
+
+
+@cache
+def _say_once(note: str) -> None:
+    log.warning(note)
+
+
+def earlier_manifest(workspace: Workspace) -> Manifest | None:
+    """What an import is about to replace, if that can be read."""
+    try:
+        return _read(workspace)
+    except UserError:
+        return None
+
+
+def _read(workspace: Workspace) -> Manifest:
     path = workspace.manifest
     if not path.exists():
         raise UserError(
@@ -54,8 +83,25 @@ def load_manifest(workspace: Workspace) -> Manifest:
         view_aliases=about["view_aliases"],
         source=about["source"] and _path(workspace, about["source"], place),
         video_fps=about.get("video_fps"),
+        draw=_draw(about),
+        source_files=tuple(
+            SourceFile(**file | {"path": _path(workspace, file["path"], place)})
+            for file in about.get("source_files", ())
+        ),
+        command=tuple(
+            word if isinstance(word, str) else _path(workspace, word, place) for word in about.get("command", ())
+        ),
     )
     return with_particulars(manifest)
+
+
+def _draw(about: dict[str, Any]) -> Draw | None:
+    if "draw" in about:
+        return about["draw"] and Draw(**about["draw"])
+    # The first release recorded it in a note alone.
+    pattern = r"(?:Made ([0-9]+) folds|No parts were given, so the clips were split) by \w+ with seed ([0-9]+)"
+    found = next(filter(None, (re.match(pattern, note) for note in about["notes"])), None)
+    return Draw(int(found[2]), int(found[1]) if found[1] else None) if found else None
 
 
 def save_manifest(workspace: Workspace, manifest: Manifest, replace: bool = False) -> list[str]:
@@ -68,6 +114,9 @@ def save_manifest(workspace: Workspace, manifest: Manifest, replace: bool = Fals
         "root": _both_ways(workspace, manifest.root),
         "source": manifest.source and _both_ways(workspace, manifest.source),
         "video_fps": manifest.video_fps,
+        "draw": manifest.draw and manifest.draw._asdict(),
+        "source_files": [file._asdict() | {"path": _both_ways(workspace, file.path)} for file in manifest.source_files],
+        "command": [word if isinstance(word, str) else _both_ways(workspace, word) for word in manifest.command],
         "default_task": manifest.default_task,
         "default_views": manifest.default_views,
         "view_aliases": manifest.view_aliases,
@@ -112,13 +161,13 @@ def _where_now(workspace: Workspace, root: dict[str, str], videos: pa.ChunkedArr
 
 def _compare(workspace: Workspace, new: Manifest, replace: bool) -> list[str]:
     try:
-        old = load_manifest(workspace)
+        old = _read(workspace)
     except UserError:
         if not replace:
             raise
         return ["Replaced a manifest that could not be read."]
-    if _same_dataset(old, new):
-        return [f"Imported this dataset again: {'; '.join(_differences(old, new)) or 'the clips are unchanged'}."]
+    if same_dataset(old, new):
+        return [f"Imported this dataset again: {'; '.join(differences(old, new)) or 'the clips are unchanged'}."]
     held = f"another dataset ({old.kind}, {old.source or old.root})"
     if not replace:
         raise UserError(
@@ -126,37 +175,3 @@ def _compare(workspace: Workspace, new: Manifest, replace: bool) -> list[str]:
             "or add --replace."
         )
     return [f"Replaced the manifest of {held}."]
-
-
-def _same_dataset(old: Manifest, new: Manifest) -> bool:
-    if old.source and new.source and old.source.resolve() == new.source.resolve():
-        return True
-    if old.kind == new.kind == "driveact":  # Events name their run, whichever views and folders are present.
-        return pc.any(pc.is_in(new.table["event"], old.table["event"])).as_py()
-    clip = [name for name in SCHEMA.names if name not in ("split", "part")]
-    return old.table.equals(new.table) or _rows(old.table, clip).sort().equals(_rows(new.table, clip).sort())
-
-
-def _rows(table: pa.Table, columns: list[str]) -> pa.Array:
-    """The distinct rows, each as one string."""
-    texts = [table[name].cast(pa.string()).fill_null("") for name in columns]
-    return pc.unique(pc.binary_join_element_wise(*texts, "\0"))
-
-
-def _differences(old: Manifest, new: Manifest) -> list[str]:
-    found = [f"its root is now {new.root}"] if old.root.resolve() != new.root.resolve() else []
-    named: dict[str, tuple[Any, Any]] = {"views": (old.views, new.views), "tasks": (old.tasks, new.tasks)}
-    for what, (before, after) in named.items():
-        for verb, these, others in (("added", after, before), ("removed", before, after)):
-            if names := [name for name in these if name not in others]:
-                found.append(f"{verb} the {what} {some(names)}")
-    if not old.table.equals(new.table):
-        before, after = _rows(old.table, SCHEMA.names), _rows(new.table, SCHEMA.names)
-        common = pc.is_in(after, before).true_count
-        found.append(
-            f"{len(after) - common:,} rows are new or changed, and {len(before) - common:,} earlier ones are gone "
-            f"({len(old.table):,} rows before, {len(new.table):,} now)"
-        )
-    if old.poses != new.poses:
-        found.append("the camera poses changed")
-    return found

@@ -2,6 +2,8 @@
 
 import os
 import unicodedata
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +13,16 @@ import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import codes, flags, video_path
+from tmask_cache.workspace import Workspace
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".wmv", ".flv"),
     *(".ogv", ".3gp", ".gif", ".y4m", ".mxf", ".mjpeg", ".mjpg", ".h264", ".h265", ".hevc", ".nut", ".asf", ".vob"),
+    *(".mod", ".tod", ".dv", ".dif", ".m2t", ".m2v", ".m1v", ".mpe", ".qt", ".f4v", ".3g2", ".divx", ".rm", ".rmvb"),
+    *(".264", ".265", ".ivf", ".mj2", ".dav", ".wtv", ".cine"),
 )
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+_DEPTH = 5
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 
 
@@ -28,6 +34,23 @@ def visible(folder: Path) -> list[os.DirEntry[str]]:
     except OSError as error:
         raise UserError(f"The folder {folder} cannot be read: {error.strerror}. Check the path.") from None
     return sorted(kept, key=lambda entry: entry.name)
+
+
+def files_below(root: Path) -> Iterator[os.DirEntry[str]]:
+    """The files in a folder and a few levels below it, through links and outside workspaces."""
+    seen = set()
+    queue = deque([(root, 0)])
+    while queue:
+        folder, depth = queue.popleft()
+        real = os.path.realpath(folder)
+        if real in seen or not os.access(folder, os.R_OK | os.X_OK) or (depth and Workspace(folder).manifest.exists()):
+            continue
+        seen.add(real)
+        for entry in filter(lambda entry: is_text(entry.name), visible(folder)):
+            if not entry.is_dir():
+                yield entry
+            elif depth < _DEPTH:
+                queue.append((Path(entry), depth + 1))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import pytest
+from PIL import Image
 
 from tests.manifest.datasets import rows, said, stored, write
 from tmask_cache.errors import UserError
@@ -53,3 +54,16 @@ def test_a_workspace_inside_the_dataset_is_no_class(tmp_path):
 def test_a_dataset_with_a_table_points_to_it(tmp_path):
     with pytest.raises(UserError, match=r"import csv .*clips\.csv"):
         import_auto(folder(tmp_path, "videos/1.mp4", "videos/2.mp4", "clips.csv"), tmp_path / "workspace")
+
+
+def test_camcorder_files_and_tiff_stacks_are_videos(tmp_path):
+    root = folder(tmp_path, "clap/a.dv", "wave/MOV001.MOD", "wave/MOV001.MOI", "sit/broken.tif")
+    page = Image.new("L", (4, 4))
+    page.save(root / "sit/still.tif")
+    page.save(root / "sit/stack.tif", save_all=True, append_images=[page])
+    import_folder(root, tmp_path / "workspace")
+    manifest = stored(tmp_path / "workspace")
+    assert rows(manifest.table, "video", "part") == [
+        (v, "train") for v in ("clap/a.dv", "sit/stack.tif", "wave/MOV001.MOD")
+    ]
+    assert "No clip could be held out" in said(manifest)

@@ -15,7 +15,7 @@ from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import SCHEMA, EmptyRows, Manifest, distinct
 from tmask_cache.manifest.draft import draft
 from tmask_cache.manifest.poses import Pose, mean_pose, read_calibration
-from tmask_cache.manifest.sheet import read_sheet
+from tmask_cache.manifest.table_files import read_sheet
 from tmask_cache.manifest.videos import is_text, visible
 from tmask_cache.settings import PARTS
 

@@ -85,7 +85,18 @@ def _videos(folder: Path, skipped: list[str], above: tuple[str, ...]) -> Iterato
     for entry, name in zip(entries, names, strict=True):
         if entry.is_dir():
             yield from _videos(Path(entry), skipped, (*above, real))
-        elif name.endswith(VIDEO_SUFFIXES):
+        elif name.endswith(VIDEO_SUFFIXES) or (name.endswith((".tif", ".tiff")) and _is_stack(entry.path)):
             yield entry.path
         else:
             skipped.append(entry.path)
+
+
+def _is_stack(path: str) -> bool:
+    """A TIFF file of several pages is a video."""
+    from PIL import Image
+
+    try:
+        with Image.open(path, formats=["TIFF"]) as image:
+            return bool(getattr(image, "is_animated", False))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return False  # It is reported as skipped.

@@ -1,9 +1,10 @@
-"""A user's own tables: clips and camera poses."""
+"""A user's own tables: clips and camera poses. Every other format becomes such a table, and gets the same checks."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -12,66 +13,146 @@ import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import ALL_VIEWS, DEFAULT, distinct, flags
-from tmask_cache.manifest.draft import PART_NAMES, draft
-from tmask_cache.manifest.importers.lists import read_list
-from tmask_cache.manifest.poses import Pose, mean_pose
-from tmask_cache.manifest.sheet import NoHeader, Sheet, header_key, read_sheet
-from tmask_cache.manifest.videos import composed, visible
-
-COLUMNS = {
-    "video": ("video_path", "path", "file_path", "file", "file_name", "video_file", "video_name"),
-    "label": ("class", "class_name", "action", "activity"),
-    "view": ("camera", "cam", "view_id", "camera_id"),
-    "subject": ("subject_id", "person", "person_id", "participant", "participant_id"),
-    "event": ("event_id",),
-    "part": ("subset", "partition", "set"),
-    "split": ("fold",),
-    "start_frame": ("frame_start",),
-    "end_frame": ("frame_end", "stop_frame"),
-    "start_seconds": ("start_s", "start_sec", "start_secs"),
-    "end_seconds": ("end_s", "end_sec", "end_secs"),
-}
-_POSE_COLUMNS = ("x", "y", "z", "qw", "qx", "qy", "qz")
-_BOUND = re.compile(
-    r"(time|timestamp)?(start|end|begin|stop|onset|offset)(time|timestamp|ms|idx|index)?|(first|last)frame"
+from tmask_cache.manifest.columns import (
+    ALIASES,
+    IGNORE,
+    Columns,
+    column_option,
+    column_pairs,
+    refuse_misspelt,
+    refuse_unread_groups,
 )
+from tmask_cache.manifest.draft import PART_NAMES, draft
+from tmask_cache.manifest.poses import Pose, mean_pose
+from tmask_cache.manifest.sheet import Sheet, header_key
+from tmask_cache.manifest.spans import SPAN_NAMES, Bound, plain_bounds, read_spans, settle_bounds
+from tmask_cache.manifest.table_files import lacks_columns, read_sheet
+from tmask_cache.manifest.videos import composed
+
+REQUIRED = ("video", "label")
+COLUMN_NAMES = (*ALIASES, "task", *SPAN_NAMES, IGNORE)
+_POSE_COLUMNS = ("x", "y", "z", "qw", "qx", "qy", "qz")
 
 
-def read_clips(path: Path, root: Path, part: str | None = None) -> tuple[pa.Table, list[str]]:
-    """The clips of a table or a `path label` list, and notes. `part` serves where the file has no such column."""
-    try:
-        sheet = read_sheet(path, COLUMNS, ("video", "label"))
-    except NoHeader as error:
-        listed = None if error.partly else read_list(path, root)
-        if listed is None:
-            raise
-        sheet = listed
+@dataclass(frozen=True)
+class Annotations:
+    """What an importer made of one file."""
 
-    notes = [
-        f"{path.name}: read the column {header!r} as {name}."
-        for name, header in sheet.headers.items()
-        if header_key(header) != header_key(name)
-    ]
-    if sheet.ignored:
-        notes.append(f"{path.name}: ignored the columns {some(map(repr, sheet.ignored))}.")
+    sheet: Sheet
+    form: str = ""
+    """What the file was taken for, unless it is a plain table."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """The format's headers by our names. `--column` overrides them."""
+    unused: Sequence[str] = ()
+    """Headers that the format is known not to need."""
+    notes: Sequence[str] = ()
+    name_key: Callable[[str], str] | None = None
+    """For formats that name videos loosely or by another machine's paths: what a name shares with its file's stem."""
+    default_task: str | None = None
+    official: bool = False
+    """Whether these are a public dataset's parts, which its users cannot mend."""
+
+
+def read_clips(read: Annotations, columns: Columns, part: str | None = None) -> tuple[pa.Table, list[str]]:
+    """The clips, and notes. `part` serves where the table has no such column."""
+    notes = [f"read as {read.form}."] * bool(read.form) + list(read.notes)
+    headers, bounds = _choose_columns(read, columns, notes)
+    sheet = read.sheet.named(headers)
     names = {"label": composed(sheet.text("label", required=True))}
-    names |= {name: composed(sheet.text(name)) for name in ("view", "subject", "event")}
-    if names["view"].null_count < len(sheet.rows):
-        sheet.refuse("view", names["view"].is_null(), "a view in every row, or in none")
-        sheet.refuse("view", pc.equal(names["view"], ALL_VIEWS), "another name, as `all` stands for every view")
-    names["view"] = names["view"].fill_null(DEFAULT)
-    notes += [note for name in ("label", "view", "subject") for note in _near_twins(name, names[name])]
+    _refuse_several_labels(sheet, names["label"])
+    names |= {name: composed(sheet.text(name)) for name in ("view", "subject", "event", "task")}
+    sheet.refuse("view", pc.equal(names["view"], ALL_VIEWS), "another name, as `all` stands for every view")
+    for name in ("view", "task"):
+        if names[name].null_count < len(sheet.rows):
+            sheet.refuse(name, names[name].is_null(), f"a {name} in every row, or in none")
+        names[name] = names[name].fill_null(DEFAULT)
     parts, splits = _parts_and_splits(sheet)
     clips = draft(
-        path,
-        row=sheet.rows,
+        sheet.path,
+        row=sheet.rows if sheet.row_word == "row" else None,
         video=pc.replace_substring(sheet.text("video", required=True), "\\", "/"),
         part=part if parts is None else parts,
         split=splits,
         **names,
-        **_spans(sheet, notes),
+        **read_spans(read.sheet, bounds, notes),
     )
-    return clips, notes
+    return clips, notes + [note for name in ("label", "view", "subject") for note in _near_twins(name, names[name])]
+
+
+def stated_rates(sheet: Sheet) -> set[float]:
+    """The frame rates in a column `fps`."""
+    header = sheet.find("fps", "frame_rate", "FPS (frame/s)")
+    typed = distinct(sheet.columns[header]) if header else []
+    return {float(rate.replace(",", ".")) for rate in typed if re.fullmatch("[0-9]+([.,][0-9]+)?", rate)} - {0}
+
+
+def _choose_columns(read: Annotations, columns: Columns, notes: list[str]) -> tuple[dict[str, str], dict[str, Bound]]:
+    """The header of each named column, and the columns of the spans. The user's choice comes first."""
+    sheet = read.sheet
+    headers: dict[str, str] = {}
+    taken = set()
+    for name, typed in column_pairs(columns):
+        if name not in COLUMN_NAMES or name in headers:
+            problem = "is given twice" if name in headers else f"is none of {', '.join(COLUMN_NAMES)}"
+            raise UserError(f"In {column_option(name, typed)}, {name} {problem}. Write --column NAME=HEADER.")
+        if not (header := typed if typed in sheet.columns else sheet.find(typed)):
+            problem = lacks_columns(sheet.header_row, sheet.columns, [typed])
+            raise UserError(f"{problem} Correct {column_option(name, typed)}.")
+        taken.add(header)
+        if name != IGNORE:
+            headers[name] = header
+    chosen = {name.partition("_")[0] for name in headers}
+    headers |= {
+        name: header
+        for name, header in read.columns.items()
+        if name.partition("_")[0] not in chosen and header not in taken
+    }
+    taken |= {*read.columns.values(), *read.unused}
+    open_columns = sheet.named({header: header for header in sheet.columns if header not in taken})
+    guessed = {
+        name: header
+        for name, others in ALIASES.items()
+        if name not in headers and (header := open_columns.find(name, *others))
+    }
+    headers |= guessed
+    if missing := [name for name in REQUIRED if name not in headers]:
+        options = " ".join(f"--column {name}=HEADER" for name in missing)
+        raise UserError(f"{lacks_columns(sheet.header_row, sheet.columns, missing)} Say which it is with {options}.")
+
+    free = [header for header in open_columns.columns if header not in guessed.values()]
+    bounds = plain_bounds(sheet, headers, free)
+    free = [header for header in free if header not in bounds]
+    absent = [name for name in ALIASES if name not in headers]
+    edges = {bound.edge for bound in bounds.values()}
+    refuse_misspelt(sheet, free, absent + [name for name in SPAN_NAMES[:6] if name.partition("_")[0] not in edges])
+    bounds = settle_bounds(sheet, bounds, free)
+    free = [header for header in free if header not in bounds]
+    refuse_unread_groups(sheet, free, absent)
+
+    meanings = {header: name for name, header in guessed.items()}
+    meanings |= {header: f"{edge}_{unit}" for header, (edge, unit) in bounds.items() if header not in taken}
+    if renamed := [
+        f"{header!r} as {name}" for header, name in meanings.items() if header_key(header) != header_key(name)
+    ]:
+        notes.append(f"read the column {some(renamed, 12)}.")
+    if free:
+        notes.append(f"ignored the columns {some(map(repr, free))}.")
+    return {name: header for name, header in headers.items() if name not in SPAN_NAMES}, bounds
+
+
+def _refuse_several_labels(sheet: Sheet, labels: pa.Array) -> None:
+    """`drink;talk` is two labels if each is a class by itself, and so is a list as Python prints it."""
+    classes = pc.unique(labels)
+    joined = classes.filter(pc.match_substring_regex(classes, "[;,|]")).to_pylist()
+    known = set(classes.to_pylist()) if joined else set()
+    several = [
+        label
+        for label in joined
+        if re.fullmatch(r"\[.*,.*\]", label) or known.issuperset(re.split(r"\s*[;,|]\s*", label))
+    ]
+    if several:
+        expected = "one label, not several at once. Keep one, or join them with + to make a class of their own"
+        sheet.refuse("label", flags(pc.is_in(labels, pa.array(several))), expected)
 
 
 def _near_twins(name: str, values: pa.Array) -> list[str]:
@@ -79,7 +160,7 @@ def _near_twins(name: str, values: pa.Array) -> list[str]:
     for value in distinct(values):
         spellings[re.sub(r"[\s_]+|\.$", "", unicodedata.normalize("NFKC", value).casefold())].append(repr(value))
     twins = [" and ".join(alike) for alike in spellings.values() if len(alike) > 1]
-    return [f"These {name}s look alike, and are kept apart: {some(twins, 4, '; ')}."] if twins else []
+    return [f"these {name}s look alike, and are kept apart: {some(twins, 4, '; ')}."] if twins else []
 
 
 def _part_names(sheet: Sheet, column: str) -> pa.Array:
@@ -104,60 +185,9 @@ def _parts_and_splits(sheet: Sheet) -> tuple[pa.Array | None, pa.Array | int]:
     return next(iter(parts.values()), None), sheet.integers("split", required=True) if numbered else 0
 
 
-def _spans(sheet: Sheet, notes: list[str]) -> dict[str, pa.Array]:
-    bounds = [name for name in sheet.columns if name.startswith(("start_", "end_"))]
-    unclear = [header for header in sheet.ignored if _BOUND.fullmatch(header_key(header))]
-    if unclear and len(bounds) < 2:
-        raise UserError(
-            f"{sheet.path}, column {unclear[0]!r}: its unit is unclear. Rename it to start_frame or end_frame (from 0, "
-            "end exclusive) or to start_seconds or end_seconds; or remove it to use whole videos."
-        )
-    spans = {name: sheet.integers(name) for name in ("start_frame", "end_frame")}
-    spans["start_seconds"], spans["end_seconds"] = sheet.decimals("start_seconds", "end_seconds")
-    sheet.refuse("start_seconds", pc.less(spans["start_seconds"], 0), "0 or more")
-    in_frames = flags(pc.or_(spans["start_frame"].is_valid(), spans["end_frame"].is_valid()))
-    twice = np.zeros_like(in_frames)
-    for bound in ("start", "end"):
-        seconds, frame = spans[f"{bound}_seconds"], spans[f"{bound}_frame"]
-        both_units = in_frames & flags(seconds.is_valid())
-        sheet.refuse(
-            f"{bound}_seconds", both_units & flags(frame.is_null()), "a span in frames or in seconds, not a mix"
-        )
-        spans[f"{bound}_seconds"] = pc.if_else(both_units, None, seconds)
-        twice |= both_units
-    if twice.any():
-        notes.append(f"{sheet.path.name}: {twice.sum():,} rows give both frames and seconds; the frames are used.")
-    for unit in ("frame", "seconds"):
-        empty = pc.less_equal(spans[f"end_{unit}"], spans[f"start_{unit}"].fill_null(0))
-        sheet.refuse(f"end_{unit}", empty, "more than the start (the end is exclusive)")
-    return spans
-
-
-def part_in_name(path: Path) -> str | None:
-    """`kinetics400_val_list.txt` and `trainlist01.txt` name their part."""
-    words = (word.removesuffix("list") for word in re.findall("[a-z]+", path.stem.lower()))
-    parts = {PART_NAMES[word] for word in words if word in PART_NAMES}
-    return parts.pop() if len(parts) == 1 else None
-
-
-def part_files(folder: Path) -> list[Path]:
-    """A folder's one list for each part."""
-    tables = [
-        Path(entry) for entry in visible(folder) if entry.name.lower().endswith((".csv", ".tsv", ".txt", ".list"))
-    ]
-    named = [path for path in tables if part_in_name(path)]
-    if not named or len({part_in_name(path) for path in named}) < len(named):
-        raise UserError(
-            f"{folder} is a folder with {some(path.name for path in tables) or 'no tables'}; expected one list each "
-            "with train, val or test in its name. Name the file to import, "
-            "or use `import folder` for a folder per class."
-        )
-    return named
-
-
 def read_poses(path: Path, views: Sequence[str]) -> tuple[dict[str, Pose], list[str]]:
     """The mean of each view's rows in a `view,x,y,z,qw,qx,qy,qz` table, and notes."""
-    sheet = read_sheet(path, {"view": COLUMNS["view"], **dict.fromkeys(_POSE_COLUMNS, ())}, ("view", *_POSE_COLUMNS))
+    sheet = read_sheet(path, {"view": ALIASES["view"], **dict.fromkeys(_POSE_COLUMNS, ())}, ("view", *_POSE_COLUMNS))
     numbers = np.stack([column.to_numpy() for column in sheet.decimals(*_POSE_COLUMNS, required=True)], axis=1)
     found = defaultdict(list)
     names = composed(sheet.text("view", required=True)).to_pylist()

@@ -1,0 +1,135 @@
+"""Which importer reads a file, and which files of a folder are its annotations."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+from pydantic import ValidationError
+
+from tmask_cache.errors import UserError, some
+from tmask_cache.manifest.assembly import Dataset
+from tmask_cache.manifest.columns import ALIASES, Columns, column_pairs
+from tmask_cache.manifest.draft import PART_NAMES
+from tmask_cache.manifest.importers import (
+    activitynet,
+    ai_city,
+    boris,
+    dmd,
+    elan,
+    epic_kitchens,
+    hmdb51,
+    label_studio,
+    ucf101,
+)
+from tmask_cache.manifest.importers.lists import read_list
+from tmask_cache.manifest.importers.table import REQUIRED, Annotations, read_clips, stated_rates
+from tmask_cache.manifest.sheet import check_rows, header_key
+from tmask_cache.manifest.spans import bound_of
+from tmask_cache.manifest.table_files import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, NoHeader, open_text, read_table
+from tmask_cache.manifest.videos import files_below, visible
+
+_NAMES = {header_key(other): name for name, others in ALIASES.items() for other in (name, *others)}
+
+
+def read_files(source: Path, files: Sequence[Path], root: Path, columns: Columns, video_fps: float | None) -> Dataset:
+    """The clips of all files. With several, each one's name may give its part."""
+    alone = len(files) == 1
+    tables, rates, formats = [], set(), []
+    said = defaultdict(list)
+    for path in files:
+        read = _read_file(path, root, columns, video_fps, alone)
+        table, notes = read_clips(read, columns, None if alone else part_in_name(path))
+        tables.append(table)
+        check_rows(source, sum(map(len, tables)))
+        rates |= stated_rates(read.sheet)
+        formats.append((read.name_key, read.default_task, read.official))
+        for note in notes:
+            said[note].append(path.name)
+    notes = [f"{some(names, 3)}: {note}" for note, names in said.items()]
+    rate = rates.pop() if len(rates) == 1 else None
+    return Dataset("csv", source, root, pa.concat_tables(tables), notes, rate, *formats[0])
+
+
+def _read_file(path: Path, root: Path, columns: Columns, video_fps: float | None, alone: bool) -> Annotations:
+    """`alone` says that no other file is imported with this one."""
+    if path.suffix.lower() == ".json":
+        return _read_json(path, video_fps)
+    text = path.suffix.lower() not in WORKBOOK_SUFFIXES
+    if text and (found := hmdb51.read(path) or ucf101.read(path, alone) or elan.read_headerless(path, columns)):
+        return found
+    chosen = {header_key(header): name for name, header in column_pairs(columns)}
+
+    def meaning(header: str) -> str | None:
+        key = header_key(header)
+        return chosen.get(key) or _NAMES.get(key) or (bound.edge if (bound := bound_of(header)) else None)
+
+    try:
+        sheet = read_table(path, meaning, REQUIRED)
+    except NoHeader as error:
+        if text and (found := read_list(path, root, columns, alone or part_in_name(path) in (None, "train"))):
+            return found
+        raise UserError(
+            f"{error} Other headers can be named with --column video=HEADER --column label=HEADER."
+        ) from None
+    found = boris.read(sheet) or ai_city.read(sheet) or epic_kitchens.read(sheet, columns) or elan.read(sheet, columns)
+    return found or Annotations(sheet)
+
+
+def _read_json(path: Path, video_fps: float | None) -> Annotations:
+    try:
+        with open_text(path) as file:
+            content = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Export or download it again.") from None
+    try:
+        found = (
+            activitynet.read(path, content) or dmd.read(path, content) or label_studio.read(path, content, video_fps)
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(
+            f"{path}, at {'/'.join(map(str, problem['loc']))}: {problem['msg']}. Correct it, or export the file again."
+        ) from None
+    if found:
+        return found
+    first = content[0] if isinstance(content, list) and content else content
+    holds = f"has the keys {some(map(repr, first))}" if isinstance(first, dict) and first else "holds no records"
+    raise UserError(
+        f"{path} is JSON of an unknown kind: it {holds}. Expected ActivityNet's `database`, DMD's `openlabel`, or a "
+        "Label Studio export with timeline labels. Write the clips as a CSV, or use tmask_cache.store_manifest."
+    )
+
+
+def dataset_files(folder: Path) -> list[Path]:
+    """The annotations of a public dataset that comes as many files, wherever its archive put them."""
+    files = [file for file in files_below(folder) if file.name.endswith((".txt", ".csv", ".json"))]
+    for importer in (ucf101, hmdb51, ai_city, dmd):
+        if found := [Path(file) for file in files if importer.FILE_NAME.fullmatch(file.name)]:
+            return found
+    return []
+
+
+def part_in_name(path: Path) -> str | None:
+    """`kinetics400_val_list.txt` and `trainlist01.txt` name their part."""
+    words = (word.removesuffix("list") for word in re.findall("[a-z]+", path.stem.lower()))
+    parts = {PART_NAMES[word] for word in words if word in PART_NAMES}
+    return parts.pop() if len(parts) == 1 else None
+
+
+def part_files(folder: Path) -> list[Path]:
+    """A folder's one list for each part, or else a public dataset's files."""
+    tables = [Path(entry) for entry in visible(folder) if entry.name.lower().endswith(TABLE_SUFFIXES)]
+    named = [path for path in tables if part_in_name(path)]
+    # A workbook beside the lists is most likely what they were saved from.
+    named = [path for path in named if path.suffix.lower() not in WORKBOOK_SUFFIXES] or named
+    if named and len({part_in_name(path) for path in named}) == len(named):
+        return named
+    if found := dataset_files(folder):
+        return found
+    raise UserError(
+        f"{folder} is a folder with {some(path.name for path in tables) or 'no tables'}; expected one list each "
+        "with train, val or test in its name. Name the files to import, or use `import folder` for a folder per class."
+    )

@@ -47,7 +47,7 @@ def timed(manifest):
     return rows(manifest.table, "video", "label", "start_seconds", "end_seconds")
 
 
-def write_workbook(path, cells):
+def write_workbook(path, cells, merged="Z1:Z2"):
     """An .xlsx file by ECMA-376. A timedelta gets the format h:mm:ss, and text that starts with # is an error."""
 
     def cell(value):
@@ -60,12 +60,13 @@ def write_workbook(path, cells):
     office = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
     data = "".join(f'<row r="{n}">{"".join(map(cell, row))}</row>' for n, row in enumerate(cells, 1))
     link = '<Relationships><Relationship Id="a" Type="' + office + '/{}" Target="{}"/></Relationships>'
+    merges = f'<mergeCells><mergeCell ref="{merged}"/></mergeCells>'
     parts = {
         "_rels/.rels": link.format("officeDocument", "xl/workbook.xml"),
         "xl/workbook.xml": f'<workbook xmlns:r="{office}"><sheets><sheet name="A" r:id="a"/></sheets></workbook>',
         "xl/_rels/workbook.xml.rels": link.format("worksheet", "worksheets/a.xml"),
         "xl/styles.xml": '<styleSheet><cellXfs><xf numFmtId="0"/><xf numFmtId="21"/></cellXfs></styleSheet>',
-        "xl/worksheets/a.xml": f"<worksheet><sheetData>{data}</sheetData></worksheet>",
+        "xl/worksheets/a.xml": f"<worksheet><sheetData>{data}</sheetData>{merges}</worksheet>",
     }
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in parts.items():

@@ -126,3 +126,9 @@ def test_a_workbook_is_read_like_a_csv(tmp_path):
         imported_file(write_workbook(path, [*head, ["a.mp4", 7, "train", timedelta(0), "#REF!"]]))
     with pytest.raises(UserError, match="cannot be read as a workbook"):
         imported_file(path, "video,label\n")
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    cells = [["video", "label", "part", "subject"], ["a.mp4", "x", "train", "ana"], *[["b.mp4", "x", "train"]] * 2]
+    manifest = imported_file(write_workbook(tmp_path / "a.xlsx", cells, merged="D2:D3"))
+    assert manifest.table["subject"].to_pylist() == ["ana", "ana", None]

@@ -20,7 +20,7 @@ from tmask_cache.system.progress import log
 MAX_BYTES = 2**30
 MAX_COLUMNS = 1000
 HEADER_ROWS = 50
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls")
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".list", *WORKBOOK_SUFFIXES)
 _DELIMITERS = ",;\t|"
 # Small batches keep Python's garbage collector from walking a million live rows.
@@ -107,12 +107,16 @@ def _workbook_rows(path: Path) -> list[list[str]]:
 
     try:
         with _reading(path), load_workbook(path) as workbook:
-            sheet = workbook.get_sheet_by_index(0)
+            sheet = workbook.get_sheet_by_index(0, load_merged_cells=True)
             if others := workbook.sheet_names[1:]:
                 log.info(f"{path.name}: read the first sheet, {sheet.name!r}, and not {some(map(repr, others))}.")
             rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     except CalamineError as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
+    # A cell that is merged over several rows, such as a person's name, holds for each of them.
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
     return [[cell.value if isinstance(cell, CellError) else cell_text(cell) for cell in row] for row in rows]
 
 

@@ -20,10 +20,16 @@ CLIP_LENGTHS = (30, 30, 30, 24, 24, 10)
 """At 30 fps, with 4 frames a clip at 7.5 fps: five clips that hold several windows, and a short one."""
 
 
-def tiny_backbone(folder, seed=0, registers=0):
+def tiny_backbone(folder, seed=0, registers=0, blocks=1):
     import transformers
 
-    shape = {"hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "mlp_ratio": 1, "image_size": SIZE}
+    shape = {
+        "hidden_size": 128,
+        "num_hidden_layers": blocks,
+        "num_attention_heads": 2,
+        "mlp_ratio": 1,
+        "image_size": SIZE,
+    }
     config = (
         transformers.Dinov2WithRegistersConfig(**shape, patch_size=14, num_register_tokens=registers)
         if registers

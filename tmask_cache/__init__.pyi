@@ -1,7 +1,8 @@
 from .bench.run import run_bench as run_bench
 from .cache.reader import TokenCache as TokenCache
 from .cache.reader import open_cache as open_cache
-from .commands.centre import centred_results as centred_results
+from .commands.evaluate import centred_results as centred_results
+from .commands.evaluate import evaluate_run as evaluate_run
 from .commands.export import export_embeddings as export_embeddings
 from .commands.export import export_predictions as export_predictions
 from .commands.export import export_tokens as export_tokens
@@ -12,7 +13,6 @@ from .commands.remove import list_stored as list_stored
 from .commands.remove import remove_stored as remove_stored
 from .commands.report import build_report as build_report
 from .commands.score_predictions import score_predictions as score_predictions
-from .commands.train_probe import evaluate_run as evaluate_run
 from .commands.train_probe import train_probe as train_probe
 from .commands.verify import verify_workspace as verify_workspace
 from .data.dataset import ClipDataset as ClipDataset
@@ -28,7 +28,14 @@ from .manifest.importing import import_folder as import_folder
 from .parallel.cluster import Cluster as Cluster
 from .predict.job import predict_video as predict_video
 from .predict.settings import PredictSettings as PredictSettings
+from .probes.attentive import AttentiveProbe as AttentiveProbe
+from .probes.base import Clips as Clips
+from .probes.base import Probe as Probe
 from .probes.base import Shape as Shape
+from .probes.linear import LinearProbe as LinearProbe
+from .probes.self_attention import SelfAttentionProbe as SelfAttentionProbe
+from .probes.step import StepProbe as StepProbe
+from .probes.tempo import TempoProbe as TempoProbe
 from .runs.record import Run as Run
 from .runs.record import load_run as load_run
 from .settings import CacheChoice as CacheChoice
@@ -42,6 +49,7 @@ from .tmask.distance import token_distances as token_distances
 from .tmask.masks import masked_share as masked_share
 from .tmask.masks import random_mask as random_mask
 from .tmask.masks import temporal_mask as temporal_mask
+from .tmask.masks import topk as topk
 from .tmask.threshold import distance_mode as distance_mode
 from .transdarc.job import calibrate_run as calibrate_run
 from .transdarc.settings import CalibrationSettings as CalibrationSettings

@@ -1,8 +1,10 @@
 """Every setting and its default, once, for the command line, the pipelines and Python."""
 
+import contextlib
+import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
 from tmask_cache.errors import UserError
 
@@ -18,10 +20,33 @@ def _several(value: Any) -> Any:
 
 
 def _import_path(value: Any) -> Any:
-    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+    return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else value
+
+
+def parse_options(typed: Any) -> Any:
+    """`["k=4", "mode=max"]` as a dictionary. A value is a number, true, false, none or a list if it can be."""
+    if not isinstance(typed, str | list | tuple):
+        return typed
+    options = {}
+    for entry in _several(typed):
+        name, _, text = (part.strip() for part in str(entry).partition("="))
+        if not name.isidentifier() or not text or name in options:
+            raise UserError(f"The option {entry!r} is repeated or is not of the form NAME=VALUE, as in k=4.")
+        options[name] = _option_value(text)
+    return options
+
+
+def _option_value(text: str) -> Any:
+    for parse in (int, float, json.loads, lambda word: {"true": True, "false": False, "none": None}[word.lower()]):
+        with contextlib.suppress(ValueError, KeyError):
+            return parse(text)
+    return text
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_several)]
+Code = Annotated[str, BeforeValidator(_import_path)]
+"""A built-in name, or `module:name`. In Python the class or function itself will do."""
+Options = Annotated[dict[str, JsonValue], BeforeValidator(parse_options)]
 Parts = Annotated[tuple[Part, ...], BeforeValidator(_several)]
 
 
@@ -107,10 +132,18 @@ class ThresholdSettings(DataSettings):
 class ProbeSettings(DataSettings):
     """How one probe is trained."""
 
-    probe: Annotated[str, BeforeValidator(_import_path)] = Field(
-        default="step", description="linear, attn, self-attn, step, tempo, or module:Class for your own."
+    probe: Code = Field(
+        default="step",
+        examples=["linear", "attn", "self-attn", "step", "tempo"],
+        description="A built-in probe, or module:Class for your own.",
     )
-    mask: Literal["tmask", "none", "random"] = Field(default="tmask", description="Which tokens are removed as keys.")
+    probe_option: Options = Field(default={}, description="An argument of your probe's class; repeatable.")
+    mask: Code = Field(
+        default="tmask",
+        examples=["tmask", "none", "random", "topk"],
+        description="The rule that removes tokens as keys, or module:function for your own.",
+    )
+    mask_option: Options = Field(default={}, description="An argument of the masking rule, as in k=4; repeatable.")
     tau: float | None = Field(default=None, ge=0, description="Use this threshold instead of a fitted one.")
     delta: float | None = Field(default=None, ge=0, description="Use the fitted mode plus this offset.")
     epochs: int = Field(default=60, ge=1, le=100_000, description="Passes over the training clips.")

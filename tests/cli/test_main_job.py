@@ -70,7 +70,7 @@ def test_the_next_step_works_as_printed_beside_another_cache_or_sampling(world, 
     ("words", "cause"),
     [
         (["train-probe", "--probe", "stap"], "no probe 'stap'"),
-        (["train-probe", "--mask", "some"], "'tmask', 'none' or 'random'"),
+        (["train-probe", "--mask", "some"], "one of tmask, random, topk, none"),
         (["train-probe", "--tau", "1", "--delta", "1"], "Give one of them"),
         (["train-probe", "--lr", "nan"], "finite"),
         (["train-probe", "--train-view", "side"], "no training clips for side"),

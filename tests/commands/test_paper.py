@@ -26,7 +26,7 @@ def options(world):
 def test_each_pipeline_opens_with_its_command_and_runs_by_itself(world, name, runs):
     text = shipped_pipelines()[name].read_text()
     assert text.startswith(f"# tmask-cache sweep {name}\n") and f"{runs} runs" in text
-    assert len(Pipeline.read(name).expand(load_manifest(Workspace(world.workspace)), {})) == runs
+    assert len(Pipeline.read(name).expand(load_manifest(Workspace(world.workspace)))) == runs
     assert len(world.json("sweep", name, "--dry-run")["runs"]) == runs
 
 

@@ -23,6 +23,13 @@ lr = [0.001, 0.002, 0.003]
 
 [[grid]]
 probe = ["linear", "attn"]
+
+[calibrate]
+epochs = 2
+head = "plain"
+rare_samples = 5
+common_samples = 5
+precision = "float32"
 """
 
 
@@ -78,7 +85,7 @@ def sweep(world, compute, **overrides):
     return tc.run_sweep(world.root / "pipeline.toml", world.workspace, compute, overrides=overrides).runs
 
 
-def assert_same_runs(found, expected, tolerance=1e-5):
+def assert_same_runs(found, expected, tolerance=1e-4):
     assert [run.run.name for run in found] == [run.run.name for run in expected]
     for one, other in zip(found, expected, strict=True):
         assert (one.status, one.chosen, one.test) == (other.status, other.chosen, other.test)

@@ -128,17 +128,17 @@ def test_a_run_from_a_gpu_cache_predicts_on_a_cpu_in_float32(world):
 def test_each_frame_is_encoded_once_and_few_are_held(world, tmp_path, monkeypatch, sampling):
     world.extract(sampling=sampling)
     run, video = world.train(epochs=1, probe="attn", sampling=sampling), film(tmp_path / "long.mp4", 600)
-    monkeypatch.setitem(stream._AT_ONCE, "cpu", (8, 2, 1))
+    monkeypatch.setitem(stream._AT_ONCE, "cpu", (8, 2))
     decoded, encoded, ahead, held = [], [], [], []
-    decode, start, batch = Feed.decode, Encoder.start, stream.Labeller._batch
+    decode, start, batch = Feed._fill, Encoder.start, stream.Labeller._batch
 
-    def decoding(feed, keys):
+    def decoding(feed, keys, pixels):
         assert threading.current_thread() is not threading.main_thread()
         decoded.extend(keys[:, 2])
         ahead.append(len(decoded) - sum(encoded))
-        return decode(feed, keys)
+        return decode(feed, keys, pixels)
 
-    monkeypatch.setattr(Feed, "decode", decoding)
+    monkeypatch.setattr(Feed, "_fill", decoding)
     monkeypatch.setattr(Encoder, "start", lambda own, pixels: encoded.append(len(pixels)) or start(own, pixels))
     monkeypatch.setattr(
         stream.Labeller, "_batch", lambda own, rows, *rest: held.append(len(rows["tokens"])) or batch(own, rows, *rest)

@@ -6,13 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tmask_cache.data.selection import CLIP_COLUMNS
 from tmask_cache.manifest.clips import SCHEMA, Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest, save_manifest
 from tmask_cache.report.contents import read_records
 from tmask_cache.report.render.document import Number, Table
+from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.metrics import Scores
-from tmask_cache.runs.predictions import CLIP_COLUMNS, summarise, vector_column
+from tmask_cache.runs.predictions import summarise, vector_column
 from tmask_cache.runs.record import Run
 from tmask_cache.settings import ProbeSettings
 from tmask_cache.system.files import digest
@@ -70,7 +72,7 @@ class Made:
         table = self.manifest.select(self.task, settings["split"], views or (), ["test"])
         held_out = self.manifest.select(self.task, settings["split"], settings["train_view"], ["val"])
         table = pa.concat_tables([held_out, table]).select(CLIP_COLUMNS)
-        settings = calibration.recorded(settings) if calibration else settings
+        settings = calibration.applied_to(RunIdentity(**settings)).recorded() if calibration else settings
         table = table.filter([keep(clip) for clip in table.to_pylist()]) if keep else table
         clips = table.to_pylist()
         labels = np.array([self.classes.index(clip["label"]) for clip in clips])
@@ -110,8 +112,7 @@ class Made:
                 **(record or {}),
             }
         )
-        run.save(table, np.full((len(results.views), 4), tau, np.float32) if tau else None)
-        return run
+        return run.save(table, np.full((len(results.views), 4), tau, np.float32) if tau else None)
 
     def calibrate(self, base, right=lambda clip: True, *, validation="scored", **settings):
         """Its sample has ten clips and ten generated rows of each class, with the classes far apart."""

@@ -8,7 +8,7 @@ from tmask_cache.report.contents import read_records
 from tmask_cache.report.sections.ablations import ablations_section
 from tmask_cache.report.sections.accuracy import accuracy_section
 from tmask_cache.report.sections.differences import differences_section
-from tmask_cache.runs.selection import choose_on_validation
+from tmask_cache.runs.choice import choose_on_validation
 
 
 def wrong(clip):

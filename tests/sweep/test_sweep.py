@@ -1,13 +1,16 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
 import tmask_cache as tc
 from tests.processes import Job
+from tests.worlds import tiny_backbone
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.train import execution
+from tmask_cache.train.probe_plan import ProbePlan
 
 BASE = '[base]\nepochs = 3\nbatch_size = 8\nprecision = "float32"\n'
 MIXED = """
@@ -20,6 +23,8 @@ probe = ["linear", "step", "self-attn"]
 train_queries = 16
 delta = 0.01
 """
+STACKED = 1e-4
+"""A product's last bits depend on how many probes share it."""
 CPU = tc.Compute(device="cpu")
 
 
@@ -37,7 +42,7 @@ def logits(swept):
     return {run.run.name: torch.tensor(vectors(tc.load_run(run.run).predictions(), "logits")) for run in swept.runs}
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 0), ("bfloat16", 0.02)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", STACKED), ("bfloat16", 0.02)])
 def test_a_probe_in_a_sweep_gives_what_it_gives_alone(world, precision, tolerance):
     swept = sweep(world, overrides=tc.ProbeSettings(precision=precision))
     together = logits(swept)
@@ -53,7 +58,7 @@ def test_more_probes_cost_no_more_reading(world, monkeypatch):
     monkeypatch.setattr(
         TokenCache,
         "read",
-        lambda self, array, rows, out=None: (counts.append(len(rows)), read(self, array, rows, out))[1],
+        lambda self, array, rows, *rest: (counts.append(len(rows)), read(self, array, rows, *rest))[1],
     )
     sweep(world, '[grid]\nprobe = "attn"\ntau = 0.1')
     one = sum(counts)
@@ -65,9 +70,9 @@ def test_a_sweep_too_wide_for_memory_runs_in_groups_to_the_same_result(world, mo
     expected = logits(sweep(world))
     shutil.rmtree(world.workspace / "runs")
     train, groups = execution._train, []
-    monkeypatch.setattr(execution, "probe_bytes", lambda *arguments: 2**60)
+    monkeypatch.setattr(ProbePlan, "model_bytes", lambda *arguments: 2**60)
     monkeypatch.setattr(execution, "_train", lambda plans, *rest: (groups.append(len(plans)), train(plans, *rest)))
-    torch.testing.assert_close(logits(sweep(world)), expected, atol=0, rtol=0)
+    torch.testing.assert_close(logits(sweep(world)), expected, atol=STACKED, rtol=0)
     assert groups == [1] * 9
 
 
@@ -76,7 +81,7 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_reused(world):
     expected = logits(Job(tc.run_sweep, **arguments).result())
     shutil.rmtree(world.workspace / "runs")
     assert Job(tc.run_sweep, "kill", after_writes=23, **arguments).result() is None
-    torch.testing.assert_close(logits(Job(tc.run_sweep, **arguments).result()), expected, atol=0, rtol=0)
+    torch.testing.assert_close(logits(Job(tc.run_sweep, **arguments).result()), expected, atol=STACKED, rtol=0)
     assert {run.status for run in sweep(world).runs} == {"reused"}
 
 
@@ -113,3 +118,53 @@ def test_a_dry_run_lists_runs_and_missing_extraction_and_writes_nothing(world):
 def test_a_faulty_pipeline_names_the_cause(world, text, cause):
     with pytest.raises(tc.UserError, match=cause):
         tc.run_sweep(pipeline(world, text), world.workspace)
+
+
+def test_a_dictionary_is_a_pipeline_and_its_result_serves_as_a_run(world):
+    grid = {"base": {"probe": "linear", "epochs": 2}, "grid": {"lr": (1e-7, 1e-2)}}
+    swept = tc.run_sweep(grid, world.workspace, CPU)
+    best, quick = swept.runs[1], tc.CalibrationSettings(epochs=1, rare_samples=2, common_samples=2)
+    run = tc.load_run(best.name, world.workspace)
+    for name in ("run", "folder", "name", "settings", "status", "validation", "test"):
+        assert getattr(best, name) == getattr(run, name)
+    for stand_in in (swept, best, run, run.folder, str(run.folder)):
+        assert tc.load_run(stand_in) == run
+    assert tc.calibrate_run(swept, quick, compute=CPU).settings["lr"] == 1e-2
+    predicted = tc.predict_video(run, world.data / "front/s4.mp4", device="cpu")
+    assert max(len(repr(result)) for result in (swept, best, run, run.test, predicted)) < 400
+    assert tc.remove_stored(best, world.workspace, dry_run=True).removed[0].name == run.name
+    with pytest.raises(tc.UserError, match="2 chosen runs"):
+        tc.evaluate_run(tc.run_sweep(grid, world.workspace, CPU, seeds=[0, 1]))
+    with pytest.raises(tc.UserError, match="A Results is not a run"):
+        tc.evaluate_run(run.test)
+
+
+def test_options_are_swept_and_reach_only_what_takes_them(world):
+    swept = sweep(world, '[grid]\nprobe = "attn"\nmask = ["none", "topk"]\nmask_option.k = [2, 4]')
+    assert [(run.settings["mask"], run.settings["mask_option"]) for run in swept.runs] == [
+        ("none", {}),
+        ("topk", {"k": 2}),
+        ("topk", {"k": 4}),
+    ]
+    typed = sweep(world, '[grid]\nprobe = "attn"\nmask = "topk"\nmask_option = ["k=2", {k = 4}]')
+    assert [run.run for run in typed.runs] == [run.run for run in swept.runs[1:]]
+    replaced = sweep(
+        world,
+        '[grid]\nprobe = "attn"\nmask = "topk"\nmask_option.k = [1, 3]',
+        overrides=tc.ProbeSettings(mask_option="k=4"),
+    )
+    assert [run.run for run in replaced.runs] == [swept.runs[2].run]
+    with pytest.raises(tc.UserError, match="unexpected keyword argument 'kk'"):
+        sweep(world, '[grid]\nmask = ["none", "topk"]\nmask_option.kk = 2')
+
+
+def test_layers_are_chosen_between_on_validation_clips(fresh_world):
+    world = replace(fresh_world, backbone=str(tiny_backbone(fresh_world.root / "deep", blocks=3)))
+    world.extract(layer=[1, 2, 3])
+    swept = world.json("sweep", "layers", "--epochs", 2, "--device", "cpu")["runs"]
+    assert [run["settings"]["layer"] for run in swept] == [1, 2, 3]
+    (chosen,) = (tc.load_run(run["run"]) for run in swept if run["chosen"])
+    merits = [(run.validation.balanced, -run.validation_loss) for run in (tc.load_run(run["run"]) for run in swept)]
+    assert (chosen.validation.balanced, -chosen.validation_loss) == max(merits)
+    for layer, run in ((2, swept[1]), (None, swept[2])):
+        assert str(world.train(probe="tempo", epochs=2, batch_size=32, layer=layer).folder) == run["run"]

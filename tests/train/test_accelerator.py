@@ -1,7 +1,6 @@
 """What can be checked of the GPU path without a GPU."""
 
 import weakref
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,24 +8,22 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import tmask_cache as tc
-from tmask_cache.cache.index import make_keys
-from tmask_cache.data.batches import Batches
+from tmask_cache.data.batches import clip_source
 from tmask_cache.data.clips import Data
-from tmask_cache.extract import encoder
-from tmask_cache.extract.feed import Feed
-from tmask_cache.extract.sources import identify
+from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import BUILT_IN, build_probe
 from tmask_cache.probes.step import StepProbe
-from tmask_cache.runs.metrics import label_numbers
 from tmask_cache.runs.predictions import vectors
-from tmask_cache.settings import DataSettings, ProbeSettings
+from tmask_cache.settings import DataSettings
 from tmask_cache.system.memory import Budget
-from tmask_cache.train.execution import data_shape
-from tmask_cache.train.heads import TOKENS_PER_PASS, Head, needs_of
-from tmask_cache.train.learner import Learner
-from tmask_cache.train.scoring import apply_heads, load_head
-from tmask_cache.train.trainer import Trainer
+from tmask_cache.tmask.rules import Mask
+from tmask_cache.train.learner import Learner, Recipe
+from tmask_cache.train.loading import load_probe
+from tmask_cache.train.memory import Pace, plan_pace
+from tmask_cache.train.model import Model, needs_of
+from tmask_cache.train.probe_plan import data_shape
+from tmask_cache.train.scoring import apply_models
+from tmask_cache.train.trainer import Lesson, Trainer
 from tmask_cache.workspace import Workspace
 
 META = torch.device("meta")
@@ -42,39 +39,68 @@ class OneDevice(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("home", [META, torch.device("cpu"), None], ids=["device", "ram", "disk"])
-def test_an_epoch_stays_on_its_device_and_waits_for_it_only_at_the_end(world, home, monkeypatch):
+class Counting(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls += 1
+        return func(*args, **kwargs or {})
+
+
+def trainer_on_meta(world, ways, budget):
     """The meta device takes the forms that a GPU does. It holds no values, so any wait for one raises."""
-    monkeypatch.setitem(TOKENS_PER_PASS, "meta", 256)
-    monkeypatch.setattr(Budget, "take", lambda self, size, host_will_do=False: home if host_will_do else META)
     data = Data(Workspace(world.workspace), DataSettings())
-    shape, labels = data_shape(data), label_numbers(data.train.clips.labels, data.classes)
-    ways = [("none", None, None), ("tmask", 0.1, None), ("random", 0.1, 8)]
-    heads = [Head(build_probe(name, shape), *way) for name in BUILT_IN for way in ways]
-    settings = ProbeSettings(lr=1e-3, batch_size=10, balance=True)
-    learners = [Learner(head, settings, np.bincount(labels), META) for head in heads]
-    batches = Batches(data.cache, data.train.clips, needs_of(heads), torch.bfloat16, META, Budget(META, 2**30))
-    done = []
-    with OneDevice(), pytest.raises(RuntimeError, match=r"item\(\) cannot be called on meta"):
-        Trainer(learners, batches, labels, 10, META).train_epoch(learners, 0, done.append)
+    shape, labels = data_shape(data), data.labels(data.train.clips)
+    models = [Model(build_probe(name, shape), *way, precision="bfloat16") for name, *way in ways]
+    recipes = [Recipe(0, 2, 10, 1e-3 / (1 + number), 0.05, balance=True) for number in range(len(models))]
+    learners = [Learner(*pair, np.bincount(labels), META) for pair in zip(models, recipes, strict=True)]
+    source = clip_source(data.cache, data.train.clips, needs_of(models), torch.bfloat16, META, budget)
+    return Trainer(learners, Lesson(source, labels, Pace(10)), META), learners
+
+
+@pytest.mark.parametrize("budget", [Budget(META, 2**30), None], ids=["device", "disk"])
+@pytest.mark.parametrize("probes", [["linear"], [name for name in BUILT_IN if name != "linear"]])
+def test_an_epoch_stays_on_its_device_and_waits_for_it_only_at_the_end(world, probes, budget):
+    masks = [Mask("tmask", {}, 0.1), Mask("random", {}, 0.1), Mask("topk", {"k": 3}, None)] * (probes != ["linear"])
+    ways = [(name, mask, 8 if mask and mask.rule == "random" else None) for name in probes for mask in [None, *masks]]
+    (trainer, learners), done = trainer_on_meta(world, ways, budget), []
+    with OneDevice(), pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        trainer.train_epoch(learners, 0, done.append)
     assert done == [10, 8]
 
 
-def test_only_the_encoding_thread_touches_a_device_that_is_not_cuda(world, monkeypatch):
-    monkeypatch.setitem(encoder._TOKENS_PER_BATCH, "meta", 64)
-    cache = tc.open_cache(world.cache)
-    video = identify("front/s0.mp4", world.data / "front/s0.mp4")
-    feed = Feed({video.id: (world.data / video.name, video)}, cache.identity.encoding, META)
-    pixels = feed.decode(make_keys(video.id, 0, np.arange(3))).pixels
-    feed.close()
-    assert pixels.is_cpu
+@pytest.mark.parametrize("probe", ["linear", "attn", "tempo"])
+def test_more_small_probes_take_no_more_operations(world, probe):
+    def operations(count):
+        masks = [None if probe == "linear" else Mask("tmask", {}, 0.1 + n / 100) for n in range(count)]
+        trainer, learners = trainer_on_meta(world, [(probe, mask) for mask in masks], Budget(META, 2**30))
+        with Counting() as counting, pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+            trainer.train_epoch(learners, 0, lambda clips: seen.append(counting.calls))
+        return seen[-1] - seen[-2]
 
-    half = encoder.Encoder.matching(replace(cache.identity, precision="float16"), META)
-    with OneDevice():
-        rows = half._encode(pixels.to(META))
-    assert {name: (own.device, own.shape) for name, own in rows.items()} == {
-        name: (META, (3, *array.row_shape)) for name, array in cache.layout.arrays.items()
-    }
+    seen = []
+    assert operations(12) == operations(2) < 600
+
+
+@pytest.mark.parametrize("card_gb", [12, 24, 80])
+@pytest.mark.parametrize("patches", [256, 196])
+@pytest.mark.parametrize(("probe", "count", "most_gb"), [("step", 1, 4), ("self-attn", 1, 7), ("attn", 20, 5.5)])
+def test_a_usual_card_takes_whole_batches_and_has_the_rest_for_tokens(card_gb, patches, probe, count, most_gb):
+    shape, free = Shape(16, patches, 768, 34), int(0.85 * card_gb * 1e9)
+    with META:
+        models = [Model(BUILT_IN[probe](shape), Mask("tmask", {}, 0.2), precision="bfloat16") for _ in range(count)]
+    budget = Budget(torch.device("cuda", 0), 2**34, free)
+    assert plan_pace(models, shape, 32, budget).clips_at_once == 32
+    assert 1e9 < free - budget.on_device < most_gb * 1e9
+
+
+def test_exact_step_on_a_cpu_keeps_its_attention_matrix_only_where_memory_allows():
+    shape = Shape(16, 256, 768, 34)
+    with META:
+        models = [Model(StepProbe(shape), Mask("tmask", {}, 0.2))]
+    for free, scratch in ((2.5e9, True), (0.8e9, False)):
+        budget = Budget(torch.device("cpu"), int(free))
+        assert plan_pace(models, shape, 32, budget).scratch == scratch and budget.host >= 0
 
 
 def test_a_pass_that_ran_out_of_memory_is_freed_before_the_next(world, monkeypatch):
@@ -101,10 +127,10 @@ def test_scoring_passes_shrink_when_the_device_runs_out_of_memory(world, monkeyp
 
     def tight(self, clips):
         if len(clips) > 2:
-            raise torch.OutOfMemoryError
+            raise RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GB)")
         return embed(self, clips)
 
     monkeypatch.setattr(StepProbe, "embed", tight)
     data, budget = Data(Workspace(world.workspace), DataSettings()), Budget.measure(torch.device("cpu"), None)
-    (outputs,) = apply_heads([run], [load_head(run, budget.device)], data, data.val.clips, budget)
+    (outputs,) = apply_models(run, [load_probe(run, budget.device)], data, data.val.clips, budget)
     np.testing.assert_allclose(outputs.logits, vectors(run.predictions(), "logits")[: len(data.val.clips)], atol=1e-5)

@@ -14,8 +14,8 @@ from tmask_cache.probes.step import StepProbe
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import list_runs
 from tmask_cache.system.memory import Budget
-from tmask_cache.train.optimiser import AdamW, schedule
-from tmask_cache.train.scoring import load_head
+from tmask_cache.train.loading import load_probe
+from tmask_cache.train.optimiser import AdamW, fresh_state, schedule
 from tmask_cache.workspace import Workspace
 
 TEXTBOOK = {
@@ -41,7 +41,7 @@ def assert_identical(first, second):
 @pytest.mark.parametrize("probe", TEXTBOOK)
 def test_saved_logits_are_the_textbook_probes_mean_over_three_windows(world, probe, device):
     run = world.train(tc.Compute(device=device), probe=probe, delta=0.0)
-    cache, head = tc.open_cache(world.cache), load_head(run, torch.device("cpu"))
+    cache, head = tc.open_cache(world.cache), load_probe(run, torch.device("cpu"))
     rows = run.predictions().to_pylist()
     assert len(rows) == 30
     for row in rows:
@@ -77,7 +77,8 @@ def test_a_seed_fixes_the_result_and_never_tau(world, settings, precision):
 @pytest.mark.parametrize("probe", ["linear", "attn", "step"])
 def test_streamed_tokens_give_what_tokens_in_memory_give(world, probe, monkeypatch):
     expected = outcome(world.train(probe=probe))
-    monkeypatch.setattr(Budget, "take", lambda *arguments, **options: None)
+    reserve = Budget.reserve
+    monkeypatch.setattr(Budget, "reserve", lambda self, size: reserve(self, self.host))
     assert_identical(outcome(world.train(probe=probe)), expected)
 
 
@@ -164,19 +165,25 @@ def test_balance_shifts_the_logits_against_the_common_class(world):
     assert (balanced[:, 0] - balanced[:, 1]).mean() > (plain[:, 0] - plain[:, 1]).mean() + 0.3
 
 
-def test_the_optimiser_equals_pytorchs_adamw():
-    ours, theirs = torch.nn.Linear(5, 3), torch.nn.Linear(5, 3)
-    theirs.load_state_dict(ours.state_dict())
-    fused = AdamW(ours, 0.1)
+@pytest.mark.parametrize(("rates", "decays"), [([0.01, 0.01], [0.1, 0.1]), ([0.01, 0.03, 0.03], [0.1, 0.1, 0.5])])
+def test_each_model_of_a_stack_is_updated_as_by_pytorchs_adamw(rates, decays):
+    layers = [torch.nn.Linear(5, 3) for _ in rates]
+    stack = {name: torch.stack([getattr(layer, name) for layer in layers]).detach() for name in ("weight", "bias")}
+    ours = AdamW(stack, fresh_state(stack), {"weight"}, [2 * rate for rate in rates], decays)
     plain = torch.optim.AdamW(
-        [{"params": theirs.weight, "weight_decay": 0.1}, {"params": theirs.bias, "weight_decay": 0}], 0.01
+        {"params": getattr(layer, name), "lr": rate, "weight_decay": decay * (name == "weight")}
+        for layer, rate, decay in zip(layers, rates, decays, strict=True)
+        for name in stack
     )
     for x in torch.randn(20, 4, 5):
-        (ours(x).square().sum() + theirs(x).square().sum()).backward()
-        fused.step(0.01)
+        sum(layer(x).square().sum() for layer in layers).backward()
+        for name, weights in stack.items():
+            weights.grad = torch.stack([getattr(layer, name).grad for layer in layers])
+        ours.step(0.5)
         plain.step()
         plain.zero_grad()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    for name, weights in stack.items():
+        torch.testing.assert_close(weights, torch.stack([getattr(layer, name) for layer in layers]).detach())
 
 
 def test_the_schedule_warms_up_then_decays_and_never_stalls():
@@ -192,7 +199,6 @@ def test_the_schedule_warms_up_then_decays_and_never_stalls():
 def test_a_gpu_trains_what_a_cpu_does(world, probe, place, monkeypatch):
     expected = outcome(world.train(probe=probe, mask="random"))["logits"]
     if place != "device":
-        home = torch.device("cpu") if place == "ram" else None
-        monkeypatch.setattr(Budget, "take", lambda self, size, host_will_do=False: home if host_will_do else None)
+        monkeypatch.setattr(Budget, "measure", lambda device, memory_gb: Budget(device, 2**30 * (place == "ram")))
     found = outcome(world.train(tc.Compute(device="cuda"), probe=probe, mask="random"))["logits"]
     torch.testing.assert_close(found, expected, atol=0.05, rtol=0)

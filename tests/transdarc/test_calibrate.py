@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import tmask_cache as tc
+from tests.processes import Job
+from tmask_cache.predict.model import load_model
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.train import scoring
-from tmask_cache.train.scoring import load_head
 from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
 
 CPU = tc.Compute(device="cpu")
@@ -34,7 +35,7 @@ def test_scoring_from_the_cache_repeats_the_recorded_logits_without_the_base_run
     assert recorded["embedding"] == base.predictions()["embedding"]
     assert run.mask_frequency().keys() == base.mask_frequency().keys()
     shutil.rmtree(base.folder)
-    assert load_head(run, torch.device(device)).tau == base.tau
+    assert getattr(load_model(run, torch.device(device)).mask, "tau", None) == base.tau
     assert tc.evaluate_run(run.folder, compute=compute) == run.test
     np.testing.assert_allclose(vectors(run.predictions(), "logits"), vectors(recorded, "logits"), atol=1e-5)
 
@@ -138,7 +139,7 @@ def test_the_command_says_how_the_classes_were_split_and_takes_only_a_probe(worl
 
 def test_samples_that_cannot_fit_are_refused(world, monkeypatch):
     base = world.train(probe="linear")
-    monkeypatch.setattr("tmask_cache.data.store.free_memory", lambda limit: 10**8)
+    monkeypatch.setattr("tmask_cache.system.memory.free_memory", lambda limit: 10**8)
     with pytest.raises(tc.UserError, match="Lower --rare-samples"):
         calibrate(world, base, common_samples=100_000)
 
@@ -152,3 +153,20 @@ def test_a_pass_over_the_hard_samples_lowers_the_next_epochs_loss(world):
     )
     assert mined[:2] == without[:2]
     assert mined[2].as_py() < without[2].as_py()
+
+
+@pytest.mark.parametrize(("every", "noted"), [(5, True), (1, False), (0, False)])
+def test_mining_that_came_after_the_kept_epoch_is_noted(world, caplog, every, noted):
+    with caplog.at_level("INFO", "tmask_cache"):
+        calibrate(world, world.train(probe="linear"), mine_every=every)
+    assert ("Mining had no effect" in caplog.text) == noted
+
+
+def test_a_killed_calibration_resumes_to_the_same_head(world):
+    arguments = {"run": world.train(probe="linear").folder, "settings": tc.CalibrationSettings(**QUICK), "compute": CPU}
+    run = Job(tc.calibrate_run, **arguments).result()
+    expected = weights(run)
+    shutil.rmtree(run.folder)
+    assert Job(tc.calibrate_run, "kill", after_writes=9, **arguments).result() is None
+    assert (run.folder / "checkpoint.safetensors").exists()
+    assert weights(Job(tc.calibrate_run, **arguments).result()) == expected

@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -92,7 +93,7 @@ def cabin(tmp_path_factory, backbone):
 )
 def test_each_shipped_pipeline_makes_the_runs_that_it_announces(cabin, monkeypatch, name, runs_a_split):
     pipeline = Pipeline.read(f"transdarc-{name}")
-    assert f"Expect {runs_a_split} runs a split" in pipeline.path.read_text()
+    assert f"Expect {runs_a_split} runs a split" in Path(pipeline.source).read_text()
     shortened = replace(pipeline, calibrate=[grid | {"epochs": 1, "batch_size": 4096} for grid in pipeline.calibrate])
     monkeypatch.setattr(Pipeline, "read", lambda name: shortened)
     runs = tc.run_sweep(name, cabin, CPU, overrides=tc.ProbeSettings(epochs=1)).runs

@@ -88,7 +88,7 @@ def test_the_head_is_a_residual_channel_gate():
 
     h = linear("project", (x - x.mean(0)) / (x - x.mean(0)).std())
     a = expit(linear("gate.2", linear("gate.0", h).clip(0)))
-    np.testing.assert_allclose(head.logits(torch.tensor(x)), linear("output", (h + a * h).clip(0)), atol=1e-5)
+    np.testing.assert_allclose(head.eval()(torch.tensor(x)).detach(), linear("output", (h + a * h).clip(0)), atol=1e-5)
 
 
 def test_the_saved_sample_is_bounded_and_keeps_rows_with_their_labels(tmp_path):

@@ -12,7 +12,7 @@ from tmask_cache.probes.attentive import AttentiveProbe
 from tmask_cache.probes.linear import LinearProbe
 from tmask_cache.probes.self_attention import SelfAttentionProbe
 from tmask_cache.probes.step import StepProbe
-from tmask_cache.probes.tempo import TempoProbe, pooled_tokens
+from tmask_cache.probes.tempo import NOISE_FLOOR, TempoProbe, pooled_tokens
 
 
 def _attend(attention: nn.MultiheadAttention, queries: Tensor, keys: Tensor, keep: Tensor | None) -> Tensor:
@@ -51,5 +51,9 @@ def textbook_step(probe: StepProbe, tokens: Tensor, keep: Tensor | None) -> Tens
 def textbook_tempo(probe: TempoProbe, tokens: Tensor, keep: Tensor | None) -> Tensor:
     scores = tokens / probe.token_rms @ probe.directions.T
     weights = (scores if keep is None else scores.masked_fill(~pooled_tokens(keep)[..., None], -torch.inf)).softmax(2)
-    whole, moving = (weights.mT @ own for own in (tokens, tokens - tokens.mean(1, keepdim=True)))
-    return probe.classifier(probe.finish(whole.mean(1), moving))
+    whole, moving = (
+        torch.einsum("cfph,cfpd,hde->cfhe", weights, x / probe.token_rms, probe.value_weight).flatten(2)
+        for x in (tokens, tokens - tokens.mean(1, keepdim=True))
+    )
+    parts = whole.mean(1), (probe.cosines @ F.gelu(moving)).flatten(1)
+    return probe.classifier(torch.cat([F.rms_norm(part, part.shape[1:], eps=NOISE_FLOOR) for part in parts], dim=1))

@@ -12,19 +12,19 @@ from torch.nn import functional as F
 from tmask_cache.bench import textbook
 from tmask_cache.bench.synthetic import CLASSES, TAU, token_workspace
 from tmask_cache.bench.timing import Rate, Rig, Row
-from tmask_cache.data.batches import Batches
+from tmask_cache.data.batches import clip_source
 from tmask_cache.data.clips import Data
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe
-from tmask_cache.runs.metrics import label_numbers
 from tmask_cache.settings import DataSettings, ProbeSettings
 from tmask_cache.system.hardware import DTYPES, has_bfloat16, training_precision
 from tmask_cache.system.memory import Budget
-from tmask_cache.train.heads import Head, needs_of
-from tmask_cache.train.learner import Learner
-from tmask_cache.train.memory import clips_at_once
+from tmask_cache.tmask.rules import Mask
+from tmask_cache.train.learner import Learner, Recipe
+from tmask_cache.train.memory import plan_pace
+from tmask_cache.train.model import Model, needs_of
 from tmask_cache.train.thresholds import middle_windows
-from tmask_cache.train.trainer import Trainer
+from tmask_cache.train.trainer import Lesson, Trainer
 
 BATCH = ProbeSettings().batch_size
 SWEEP = 20
@@ -48,22 +48,27 @@ def paper_shaped_data(folder: Path, rig: Rig) -> Data:
 
 
 def our_steps(data: Data, rig: Rig, name: str, probes: int = 1, queries: int | None = None) -> Rate:
-    """Clips per second in epochs after the first, which also measures each frame's distances."""
-    shape, settings, clips = paper_shape(rig), ProbeSettings(lr=1e-4), data.train.clips
-    heads = [Head(build_probe(name, shape, seed), "tmask", TAU, queries) for seed in range(probes)]
-    learners = [Learner(head, settings, np.ones(CLASSES), rig.device) for head in heads]
-    budget, dtype = Budget.measure(rig.device, None), DTYPES[training_precision("auto", rig.device)]
-    batches = Batches(data.cache, clips, needs_of(heads), dtype, rig.device, budget)
-    labels = label_numbers(clips.labels, data.classes)
-    trainer = Trainer(learners, batches, labels, clips_at_once(shape, BATCH, budget), rig.device)
-    cheap = queries or not heads[0].probe.attends_between_tokens
-    epochs = 3 if cheap else 1
+    """Clips per second in epochs after the first, which also measures each frame's distances.
+
+    The probes of a sweep differ in their learning rates.
+    """
+    shape, clips, precision = paper_shape(rig), data.train.clips, training_precision("auto", rig.device)
+    models = [Model(build_probe(name, shape, n), Mask("tmask", {}, TAU), queries, 0, precision) for n in range(probes)]
+    recipes = [Recipe(0, 60, BATCH, 1e-4 / (1 + number), 0.05) for number in range(probes)]
+    learners = [Learner(*pair, np.ones(CLASSES), rig.device) for pair in zip(models, recipes, strict=True)]
+    budget = Budget.measure(rig.device, None)
+    pace = plan_pace(models, shape, BATCH, budget)
+    source = clip_source(data.cache, clips, needs_of(models), DTYPES[precision], rig.device, budget)
+    trainer = Trainer(learners, Lesson(source, data.labels(clips), pace), rig.device)
+    cheap = queries or not models[0].probe.attends_between_tokens
+    epochs = 3 if cheap and probes == 1 else 1
+    # Every window's distances, without the cost of training on them.
+    for epoch in range(epochs):
+        for _ in source.load(source.epoch(0, epoch).split(pace.clips_at_once)):
+            pass
     if cheap or rig.device.type != "cpu":
-        for epoch in range(4):
-            trainer.train_epoch(learners, epoch, lambda count: None)
-    return rig.rate(
-        epochs * len(clips), lambda: [trainer.train_epoch(learners, e, lambda count: None) for e in range(epochs)]
-    )
+        trainer.train_epoch(learners, 0)
+    return rig.rate(epochs * len(clips), lambda: [trainer.train_epoch(learners, epoch) for epoch in range(epochs)])
 
 
 def textbook_steps(data: Data, rig: Rig, name: str, probes: int = 1) -> tuple[Rate, str]:

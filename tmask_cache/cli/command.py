@@ -85,18 +85,20 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """Every option defaults to None, so that the settings class knows what was left out."""
     kind, origin, members = field.annotation, typing.get_origin(field.annotation), typing.get_args(field.annotation)
-    choices: tuple[str, ...] = ()
-    if origin is tuple:
+    choices: tuple[str, ...] = tuple(field.examples or ())
+    if origin is dict:
+        kind = list[str]
+    elif origin is tuple:
         kind, choices = list[str], typing.get_args(members[0])
     elif origin is typing.Literal:
         kind, choices = str, members
     elif members:
         kind = members[0]
-    default = "" if field.default in (None, (), False) else f"  [default: {field.default}]"
+    default = "" if field.default in (None, (), {}, False) else f"  [default: {field.default}]"
     option = typer.Option(
         f"--{name.replace('_', '-')}",
         help=f"{field.description}{default}",
-        metavar="|".join(choices) or ("NAME" if origin is tuple else None),
+        metavar="|".join(choices) or {tuple: "NAME", dict: "NAME=VALUE"}.get(origin),  # type: ignore[arg-type]
         autocompletion=(lambda: list(choices)) if choices else None,
     )
     return _keyword(name, Annotated[kind | None, option], None)  # type: ignore[operator]

@@ -10,8 +10,9 @@ from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.errors import UserError
 from tmask_cache.parallel.cluster import Cluster
+from tmask_cache.runs.identity import PREFIX
 from tmask_cache.settings import Compute, DataSettings, ProbeSettings, ThresholdSettings
-from tmask_cache.transdarc.settings import PREFIX, CalibrationSettings
+from tmask_cache.transdarc.settings import CalibrationSettings
 
 if TYPE_CHECKING:
     from tmask_cache.runs.predictions import Results
@@ -147,6 +148,8 @@ def show_sweep(swept: "Swept") -> None:
     varied = [name for name, own in values.items() if name == "probe" or (len(own) > 1 and name != "cache")]
 
     def cell(value: object) -> str:
+        if isinstance(value, dict):
+            value = [f"{name}={option}" for name, option in value.items()] or None
         return "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
 
     rows = []
@@ -162,7 +165,9 @@ def show_sweep(swept: "Swept") -> None:
     headers = [name.replace(PREFIX, "cal. ") for name in varied]
     show.table([*headers, "status", "validation", "trained view", "cross-view"], rows, names=len(varied) + 1)
     if any(run.validation or run.test for run in swept.runs):
-        print("Balanced accuracy. * marks each method's learning rate and threshold, as chosen on validation clips.")
+        print(
+            "Balanced accuracy. * marks each method's layer, learning rate and threshold, chosen on validation clips."
+        )
     for message in swept.missing:
         print(message)
 

@@ -5,7 +5,7 @@ import math
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ from tmask_cache.cache.choice import cache_paths, choose_cache
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.videos import Video
-from tmask_cache.commands.train_probe import run_data
 from tmask_cache.data.clip_set import locate_clips
+from tmask_cache.data.selection import CLIP_COLUMNS
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.store import load_manifest
+from tmask_cache.predict.model import load_model
 from tmask_cache.predict.windows import edge_seconds
-from tmask_cache.runs.predictions import CLIP_COLUMNS, vectors
+from tmask_cache.runs.current import Present
+from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import PREDICTIONS, load_run, run_workspace
 from tmask_cache.settings import PARTS, CacheChoice, Compute, Task
 from tmask_cache.system.destinations import destination
@@ -32,7 +34,8 @@ from tmask_cache.system.files import PathLike, replacing
 from tmask_cache.system.hardware import choose_device
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import log, progress
-from tmask_cache.train.scoring import apply_heads, load_head
+from tmask_cache.system.records import result
+from tmask_cache.train.scoring import apply_models
 from tmask_cache.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -42,7 +45,7 @@ _VALUES_AT_ONCE = 2**23
 _CLIPS_AT_ONCE = 4096
 
 
-@dataclass(frozen=True)
+@result
 class Exported:
     file: Path
     rows: int
@@ -84,10 +87,8 @@ def export_tokens(
     values = sum(map(math.prod, shapes.values()))
     at_once, done = max(1, _VALUES_AT_ONCE // values), 0
     about = {"content": "pooled" if pooled else "tokens", "cache_identity": json.dumps(asdict(cache.identity))}
-    with (
-        _hdf5(path, rows * values * np.dtype(dtype).itemsize, about) as file,
-        progress("Exporting", rows, "frames") as advance,
-    ):
+    with _hdf5(path, about) as file, progress("Exporting", rows, "frames") as advance:
+        _check_disk(path, rows * values * np.dtype(dtype).itemsize)
         for name, shape in shapes.items():
             file.create_dataset(name, (rows, *shape), dtype)
         for name, numbers in frames.items():
@@ -113,18 +114,19 @@ def export_embeddings(
     """Write a run's embedding and logits for each of its training, validation and test clips."""
     found, compute, path = load_run(run, workspace), compute or Compute(), destination(out, _HDF5)
     budget = Budget.measure(choose_device(compute.device), compute.memory_gb)
-    head = load_head(found, budget.device)
-    data = run_data(found, run_workspace(found, workspace), cache, exclude_missing)
-    parts = [part.clips for part in (data.train, data.val, data.scored("test", found.settings["test_view"]))]
+    model = load_model(found, budget.device)
+    data = Present(run_workspace(found, workspace)).trained_on(found, cache, exclude_missing)
+    parts = [part.clips for part in (data.train, data.val, data.scored("test", found.identity.test_view))]
     rows, done = sum(map(len, parts)), 0
     about = {"content": "embeddings", "run": found.name, "settings": json.dumps(found.settings)}
-    (first,) = apply_heads([found], [head], data, parts[0].take(np.arange(1)), budget)
-    with _hdf5(path, rows * (first.embeddings.nbytes + first.logits.nbytes), about) as file:
+    with _hdf5(path, about) as file:
         file.create_dataset("classes", data=found.classes, dtype=h5py.string_dtype())
         for part in parts:
             for start in range(0, len(part), _CLIPS_AT_ONCE):
                 clips = part.take(np.arange(start, min(start + _CLIPS_AT_ONCE, len(part))))
-                (outputs,) = apply_heads([found], [head], data, clips, budget)
+                (outputs,) = apply_models(found, [model], data, clips, budget)
+                if not done:
+                    _check_disk(path, rows * (outputs.embeddings[0].nbytes + outputs.logits[0].nbytes))
                 table = _with_seconds(clips.table.select(CLIP_COLUMNS), data.cache.videos)
                 columns = {
                     name: (column.fill_null("") if column.type == pa.string() else column).to_numpy()
@@ -142,6 +144,8 @@ def export_predictions(run: PathLike, out: PathLike, workspace: PathLike | None 
     path = destination(out, (".parquet",), [found.folder / PREDICTIONS, workspace.manifest, workspace.caches])
     if not (found.validation or found.test):
         raise UserError(f"The run {found.name} has scored no clips, so it has no predictions to export.")
+    if workspace.manifest.exists():
+        Present(workspace).require(found)
     table = found.predictions()
     logits = vectors(table, "logits")
     table = table.select([name for name in table.column_names if name != "embedding"])
@@ -197,18 +201,20 @@ def _with_seconds(clips: pa.Table, videos: Mapping[str, Video]) -> pa.Table:
     return clips
 
 
+def _check_disk(path: Path, size: int) -> None:
+    if size > (free := shutil.disk_usage(path.parent).free):
+        raise UserError(
+            f"{path} would take {size / 1e9:,.2f} GB, and its disk has {free / 1e9:,.2f} GB free. "
+            "Choose another disk, or export less."
+        )
+
+
 @contextmanager
-def _hdf5(path: Path, size: int, about: dict[str, Any]) -> Iterator[h5py.File]:
-    with replacing(path) as partial:
-        if size > (free := shutil.disk_usage(path.parent).free):
-            raise UserError(
-                f"{path} would take {size / 1e9:,.2f} GB, and its disk has {free / 1e9:,.2f} GB free. "
-                "Choose another disk, or export less."
-            )
-        # Nobody else knows this file's name, and some shared file systems have no locks.
-        with h5py.File(partial, "w", locking=False) as file:
-            file.attrs.update({"format_version": FORMAT_VERSION, **about})
-            yield file
+def _hdf5(path: Path, about: dict[str, Any]) -> Iterator[h5py.File]:
+    # Nobody else knows this file's name, and some shared file systems have no locks.
+    with replacing(path) as partial, h5py.File(partial, "w", locking=False) as file:
+        file.attrs.update({"format_version": FORMAT_VERSION, **about})
+        yield file
 
 
 def _put(file: h5py.File, rows: int, start: int, columns: Mapping[str, np.ndarray]) -> None:

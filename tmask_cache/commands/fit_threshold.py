@@ -1,17 +1,17 @@
 """`fit-threshold`: the fit, its record and its picture."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from tmask_cache.data.clips import Data
 from tmask_cache.report.render.histogram import distance_histogram
 from tmask_cache.settings import ThresholdSettings
 from tmask_cache.system.files import PathLike, replacing
+from tmask_cache.system.records import result
 from tmask_cache.train.thresholds import fit
 from tmask_cache.workspace import Workspace
 
 
-@dataclass(frozen=True)
+@result
 class Fitted:
     mode: float
     delta: float

@@ -1,6 +1,6 @@
 """`info`: what a workspace holds, and what is still missing."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +18,14 @@ from tmask_cache.runs.record import CHECKPOINT, list_runs
 from tmask_cache.runs.thresholds import list_thresholds
 from tmask_cache.settings import Sampling, Task
 from tmask_cache.system.files import PathLike
+from tmask_cache.system.records import result
 from tmask_cache.workspace import Workspace
 
 Counts = dict[str, dict[str, int]]
 """Clips by view, then by part."""
 
 
-@dataclass(frozen=True)
+@result
 class ManifestInfo:
     kind: str
     root: Path
@@ -37,7 +38,7 @@ class ManifestInfo:
     missing_videos: int
 
 
-@dataclass(frozen=True)
+@result
 class CacheInfo:
     name: str
     summary: str = ""
@@ -48,7 +49,7 @@ class CacheInfo:
     damage: str | None = None
 
 
-@dataclass(frozen=True)
+@result
 class Overview:
     workspace: Path
     manifest: ManifestInfo | None

@@ -10,11 +10,11 @@ from tmask_cache.commands.paper_settings import BACKBONES, PIPELINES, QUICK, Stu
 from tmask_cache.commands.report import build_report
 from tmask_cache.errors import UserError
 from tmask_cache.extract.settings import ExtractSettings
-from tmask_cache.manifest.clips import ALL_VIEWS, Manifest
+from tmask_cache.manifest.clips import ALL_VIEWS
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.settings import Compute, ProbeSettings
-from tmask_cache.sweep.pipeline import Pipeline
-from tmask_cache.system.files import PathLike, digest
+from tmask_cache.sweep.pipeline import expand_pipelines
+from tmask_cache.system.files import PathLike
 from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
@@ -45,7 +45,7 @@ def run_paper(
 ) -> Study:
     """Extract what the study needs, run its pipelines and write the report. Finished work is reused."""
     # Here, so that a report by itself loads neither PyTorch nor a decoder.
-    from tmask_cache.data.clips import training_views
+    from tmask_cache.data.selection import training_views
     from tmask_cache.sweep.job import SweepRun, run_sweep
 
     settings, workspace = settings or StudySettings(), Workspace(workspace)
@@ -71,7 +71,8 @@ def run_paper(
         on_split = training.changed(task=task, split=split, train_view=views)
         # Before the extraction, which may take hours, so that a mistake in a pipeline shows at once.
         wanted = {
-            name: _expanded(pipelines[name], manifest, on_split.changed(backbone=name), seeds) for name in backbones
+            name: expand_pipelines(pipelines[name], manifest, on_split.changed(backbone=name), seeds)
+            for name in backbones
         }
         if not layers and any(one.layer for listed in wanted.values() for one in listed):
             raise UserError("A pipeline names layers. Give them to `paper` as --layer N, or run it with `sweep`.")
@@ -84,7 +85,7 @@ def run_paper(
                 f"{backbone}{f', layer {layer}' if layer else ''}, split {split}: {', '.join(pipelines[backbone])}."
             )
             if dry_run and any(cache in part.unfilled for part in done):
-                planned = _expanded(
+                planned = expand_pipelines(
                     pipelines[backbone], manifest, on_split.changed(backbone=backbone, layer=layer), seeds
                 )
                 runs += [SweepRun(one.model_dump(mode="json"), "needs extraction") for one in planned]
@@ -100,14 +101,6 @@ def run_paper(
     log.info("Writing the report.")
     report = build_report(workspace, out=out)
     return Study(frames_needed, size, runs, report.page, report.files)
-
-
-def _expanded(
-    pipelines: Sequence[str], manifest: Manifest, overrides: ProbeSettings, seeds: Sequence[int]
-) -> list[ProbeSettings]:
-    replaced = {name: [value] for name, value in overrides.given().items()} | ({"seed": list(seeds)} if seeds else {})
-    found = (settings for name in pipelines for settings in Pipeline.read(name).expand(manifest, replaced))
-    return list({digest(settings.model_dump()): settings for settings in found}.values())
 
 
 def _extract(

@@ -6,7 +6,6 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +17,7 @@ from tmask_cache.errors import UserError, some
 from tmask_cache.runs.record import RECORD, read_run
 from tmask_cache.runs.thresholds import Threshold
 from tmask_cache.system.files import PathLike, sync, user_path
+from tmask_cache.system.records import result
 from tmask_cache.workspace import Workspace
 
 Kind = Literal["cache", "run", "threshold", "leftover"]
@@ -25,7 +25,7 @@ Kind = Literal["cache", "run", "threshold", "leftover"]
 _TRASH = ".removing"
 
 
-@dataclass(frozen=True)
+@result
 class Stored:
     kind: Kind
     name: str
@@ -37,7 +37,7 @@ class Stored:
     """Of the cache: its own, or the one that a run or threshold was made from."""
 
 
-@dataclass(frozen=True)
+@result
 class Removal:
     removed: list[Stored]
     """In a dry run, what would be removed."""

@@ -1,19 +1,19 @@
 """`report`: the page and its files, from a workspace's saved runs."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from tmask_cache.commands.report_strips import make_strips
 from tmask_cache.report.contents import read_records, write_records
 from tmask_cache.report.sections.masks import illustrated
 from tmask_cache.system.files import PathLike, user_path
+from tmask_cache.system.records import result
 from tmask_cache.workspace import Workspace
 
 _SYNTHETIC_MARKER = "synthetic-cabin.json"
 _SYNTHETIC = "This data is synthetic: a drawn figure in a drawn cabin. Accuracy on it says nothing about Drive&Act."
 
 
-@dataclass(frozen=True)
+@result
 class Report:
     page: Path
     files: list[Path]

@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow.compute as pc
 
-from tmask_cache.data.clips import training_views
+from tmask_cache.data.file_clips import FileClips
 from tmask_cache.data.logits_file import read_logits
-from tmask_cache.data.matching import describe, match_rows
-from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.fingerprint import view_digests
+from tmask_cache.data.selection import CLIP_COLUMNS, Selection
+from tmask_cache.errors import UserError
+from tmask_cache.manifest.clips import distinct
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.runs.predictions import CLIP_COLUMNS, LeftOut, summarise, vector_column
+from tmask_cache.runs.identity import RunIdentity
+from tmask_cache.runs.predictions import vector_column
 from tmask_cache.runs.record import Run
+from tmask_cache.runs.scores import Tested, record_scores
 from tmask_cache.system.files import PathLike, digest, user_path
 from tmask_cache.system.progress import log
-from tmask_cache.train.planning import folder_word
 from tmask_cache.workspace import Workspace
 
 
@@ -34,56 +34,35 @@ def score_predictions(
 ) -> Run:
     """Score the test clips in `file`. Labels come from the manifest; neither videos nor a cache are needed."""
     path, workspace = user_path(file), Workspace(workspace)
-    manifest, name = load_manifest(workspace), name or path.stem
-    task, split = manifest.resolve(task, split)
-    train_view, views = ([own] if isinstance(own, str) else own for own in (train_view, views))
-    train_views = training_views(manifest, task, split, train_view)
-    counts = Counter(manifest.select(task, split, train_views, ["train"])["label"].to_pylist())
+    selection = Selection(load_manifest(workspace), task, split, train_view)
+    counts = Counter(selection.clips(selection.train_views, ["train"])["label"].to_pylist())
     classes = sorted(counts)
-    found = read_logits(path, classes)
-    clips = manifest.select(task, split, manifest.view_names(views) if views else (), ["test"])
-    rows = match_rows(found, clips)
-    if not (rows >= 0).any():
+    clips = selection.clips(selection.scored_views(views) if views else (), ["test"])
+    joined = FileClips(selection, read_logits(path, classes), clips)
+    if not joined.test_views:
         raise UserError(
-            f"No row of {path} is a test clip of task {task}, split {split}. Its first video is {found.videos[0]!r}, "
-            f"and the first test clips are: {some(map(describe, clips.slice(0, 2).to_pylist())) or 'none'}. Name the "
-            "clips as the manifest does, or give the model's --task and --split."
+            f"No row of {path} is a test clip of task {selection.task}, split {selection.split}. Its first video is "
+            f"{joined.file.videos[0]!r}, and the first test clips are: "
+            f"{joined.named(np.arange(len(clips))[:2]) or 'none'}. "
+            "Name the clips as the manifest does, or give the model's --task and --split."
         )
-
-    left_out, skipped = {}, []
-    for view in manifest.views:
-        own = pc.equal(clips["view"], view).to_numpy()
-        missing = own & (rows < 0)
-        if (own & ~missing).any() or (views and own.any()):
-            if missing.any() and not exclude_missing:
-                raise UserError(
-                    f"{missing.sum():,} of {own.sum():,} test clips of {view} are not in {path}: "
-                    f"{some(map(describe, clips.filter(missing).to_pylist()), 3)}. Write a row for each, or leave them "
-                    "out with --exclude-missing."
-                )
-            empty = manifest.left_out_count(task, split, view, "test")
-            left_out[view] = LeftOut(missing=int(missing.sum()), zero_length=empty)
-        if own.any() and not (own & ~missing).any() and view in manifest.view_names(views):
-            skipped.append(view)
-    if unused := len(found.videos) - len(np.unique(rows[rows >= 0])):
+    # A view that was asked for by name is not skipped quietly.
+    scored, left_out = joined.part("test", distinct(clips["view"]) if views else joined.test_views, exclude_missing)
+    if unused := joined.unused_rows(scored):
         log.info(f"{unused:,} rows of {path.name} are not test clips of these views, and are not used.")
 
-    logits = found.embeddings[rows[rows >= 0]]
-    predictions = clips.filter(rows >= 0).select(CLIP_COLUMNS).append_column("logits", vector_column(logits))
-    results = summarise(predictions, classes, train_views, left_out, skipped)
-    settings = {"probe": name, "mask": "none", "task": task, "split": split, "train_view": train_views, "seed": 0}
-    content = digest([hashlib.sha256(logits.tobytes()).hexdigest(), np.flatnonzero(rows >= 0).tolist()])
-    digests = view_digests(manifest.select(task, split))
+    logits = joined.file.embeddings[joined.rows[scored]]
+    identity = RunIdentity.of_other_model(name or path.stem, selection)
+    content = digest([hashlib.sha256(logits.tobytes()).hexdigest(), scored.tolist()])
     run = Run(
-        # The content is in the name, so that a second file under one name supersedes the first and destroys nothing.
-        folder=workspace.runs / f"external-{folder_word(name)}-{digest([settings, content])[:12]}",
+        folder=workspace.runs / identity.external_name(content),
         kind="external",
-        settings=settings,
+        settings=identity.recorded(),
         classes=classes,
         class_counts=[counts[label] for label in classes],
-        manifest={view: digests[view] for view in (*train_views, *results.views)},
-        test_data=content,
-        test=results,
+        manifest={},
     )
-    run.save(predictions)
-    return run
+    tested = Tested(content, selection.annotations(joined.test_views), left_out, joined.skipped_views)
+    return record_scores(
+        run, tested, clips.take(scored).select(CLIP_COLUMNS).append_column("logits", vector_column(logits))
+    )

@@ -1,7 +1,6 @@
 """`verify`: every byte of the caches, and whether their source videos are still the same."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from tmask_cache.cache.choice import cache_path, cache_paths, choose_cache
@@ -16,11 +15,12 @@ from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.settings import CacheChoice
 from tmask_cache.system.files import PathLike
+from tmask_cache.system.records import result
 from tmask_cache.system.resources import cores
 from tmask_cache.workspace import Workspace
 
 
-@dataclass(frozen=True)
+@result
 class Verified:
     caches: list[Path]
     frames: int

@@ -1,91 +1,128 @@
-"""From windows of clips to tensors. What is done here is done once for all the probes that share a batch."""
+"""From windows of cached clips to tensors. What is done here is done once for all the models that share a batch."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tmask_cache.cache.quantise import dequantise
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.store import RowStore
+from tmask_cache.data.windows import Batch, Windows, window_seeds
 from tmask_cache.probes.base import inverse_norm
-from tmask_cache.system.hardware import to_device
+from tmask_cache.system.hardware import to_device, usable_from_threads
 from tmask_cache.system.memory import Budget
+from tmask_cache.system.prefetch import prefetched
 from tmask_cache.tmask.distance import token_distances
 
-_FETCHES_AHEAD = 2
-_CPU_VALUES_AT_ONCE = 2**21
+FETCHES_AHEAD = 2
+# A CPU works on what fits in its cache. On a GPU this bounds the float32 copies.
+MEASURED_AT_ONCE = {True: 2**21, False: 2**24}
+_MEANS_AT_ONCE = 256
+
+Rows = dict[str, Tensor]
+"""Frames as a cache stores them, by array."""
 
 
 @dataclass(frozen=True)
 class Needs:
-    pooled: bool = False
     patches: bool = False
     distances: bool = False
     inverse_norm: bool = False
 
 
-@dataclass(frozen=True)
-class Windows:
-    clips: np.ndarray
-    starts: np.ndarray
-    """Positions in the clips' pools. Variant v's positions follow those of variant v - 1."""
-    seeds: np.ndarray
-    """For the random mask and for sampled queries."""
-
-    def __len__(self) -> int:
-        return len(self.clips)
-
-    def split(self, size: int) -> list["Windows"]:
-        pieces = (slice(start, start + size) for start in range(0, len(self), size))
-        return [Windows(self.clips[piece], self.starts[piece], self.seeds[piece]) for piece in pieces]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """On the device. `tokens` is overwritten by the next batch."""
-
-    seeds: np.ndarray
-    pooled: Tensor | None = None
-    tokens: Tensor | None = None
-    distances: Tensor | None = None
-    inverse_norm: Tensor | None = None
-
-
-def window_seeds(seed: int, videos: np.ndarray | int, first_frames: np.ndarray) -> np.ndarray:
-    """For testing: a window's seed depends on its content, and not on which other clips are tested."""
-    return (videos ^ first_frames * 0x9E3779B1 ^ seed * 0x45D9F3B) & 0xFFFFFFFF
-
-
-def measure_tokens(stored: Tensor, scale: Tensor | None, needs: Needs) -> dict[str, Tensor]:
+def measure_tokens(stored: Rows, needs: Needs) -> dict[str, Tensor]:
     """Distances and inverse norms of [clips, frames, patches, dim], from float32 tokens whatever the precision."""
-    at_once = max(1, _CPU_VALUES_AT_ONCE // stored[0].numel()) if stored.is_cpu else len(stored)
-    measures = {
-        name: how
-        for name, how in (("distances", token_distances), ("inverse_norm", inverse_norm))
-        if getattr(needs, name)
-    }
-    found: dict[str, list[Tensor]] = {name: [] for name in measures}
-    for start in range(0, len(stored) if measures else 0, at_once):
+    codes, scale = stored["tokens"], stored.get("scale")
+    at_once = max(1, MEASURED_AT_ONCE[codes.is_cpu] // codes[0].numel())
+    measures = {"distances": token_distances, "inverse_norm": inverse_norm}
+    found: dict[str, list[Tensor]] = {name: [] for name in measures if getattr(needs, name)}
+    for start in range(0, len(codes) if found else 0, at_once):
         piece = slice(start, start + at_once)
-        tokens = dequantise(stored[piece], None if scale is None else scale[piece])
-        for name, how in measures.items():
-            found[name].append(how(tokens))
+        tokens = dequantise(codes[piece], None if scale is None else scale[piece])
+        for name, pieces in found.items():
+            pieces.append(measures[name](tokens))
     return {name: torch.cat(pieces) for name, pieces in found.items()}
 
 
-class _Memo:
-    """Values by pool position, kept from their first use. They cost about 1% of the tokens' memory."""
+def window_means(pooled: Tensor, places: Tensor) -> Tensor:
+    """[windows, 1, 2, dim]: the mean of [frames, 2, dim] over each row of `places`."""
+    return F.embedding_bag(places, pooled.flatten(1).float(), mode="mean").unflatten(1, (1, 2, -1))
 
-    def __init__(self, positions: int, shape: tuple[int, ...], budget: Budget | None) -> None:
-        size = 4 * positions * int(np.prod(shape))
+
+class ClipSource:
+    """A window starts at a position in the clips' pools. Variant v's positions follow those of variant v - 1."""
+
+    def __init__(self, clips: ClipSet, device: torch.device) -> None:
+        self.clips, self._device = clips, device
+        self._rows, self._offsets = clips.rows.ravel(), np.arange(clips.pools.window)
+
+    def epoch(self, seed: int, epoch: int) -> Windows:
+        """Each clip has a random window of a random variant."""
+        random, pools, count = np.random.default_rng([seed, epoch]), self.clips.pools, len(self.clips)
+        order = random.permutation(count)
+        starts = pools.firsts + random.integers(pools.sizes - pools.window + 1)
+        seeds = random.integers(2**32, size=count)
+        starts += random.integers(len(self.clips.rows), size=count) * len(pools.frames)
+        return Windows(order, starts[order], seeds)
+
+    def scored(self, seed: int, middle_only: bool, variant: int) -> tuple[Windows, np.ndarray]:
+        """The first, middle and last windows. A short clip's are the same one, which is run once."""
+        pools = self.clips.pools
+        starts = pools.test_windows()[:, 1:2] if middle_only else pools.test_windows()
+        distinct, first, window_of = np.unique(starts, return_index=True, return_inverse=True)
+        clips = first // starts.shape[1]
+        seeds = window_seeds(seed, self.clips.videos[clips], pools.frames[distinct])
+        return Windows(clips, distinct + variant * len(pools.frames), seeds), window_of.reshape(starts.shape)
+
+
+class MeanBatches(ClipSource):
+    """Each window's mean CLS and patch token. With enough `budget`, all windows' are computed once, at the start."""
+
+    def __init__(self, cache: TokenCache, clips: ClipSet, device: torch.device, budget: Budget | None) -> None:
+        super().__init__(clips, device)
+        self._store, self._means = RowStore(cache, ["pooled"], self._rows, device, None), None
+        self.place = "streamed from disk"
+        # A window lies in one clip, and the cache holds all its frames.
+        clip_of = np.arange(len(clips.rows) * len(clips)).repeat(np.tile(clips.pools.sizes, len(clips.rows)))
+        absent, length = np.append(0, np.cumsum(self._rows < 0)), len(self._offsets)
+        starts = np.flatnonzero(
+            (clip_of[: 1 - length] == clip_of[length - 1 :]) & (absent[:-length] == absent[length:])
+        )
+        if budget and budget.take(8 * len(starts) * cache.identity.dim):
+            self._means, self.place = torch.empty(len(starts), 1, 2, cache.identity.dim, device=device), "in memory"
+            self._slots = np.searchsorted(starts, np.arange(len(self._rows)))
+            for first in range(0, len(starts), _MEANS_AT_ONCE):
+                self._means[first : first + _MEANS_AT_ONCE] = self._computed(starts[first : first + _MEANS_AT_ONCE])
+
+    def load(self, requests: Sequence[Windows]) -> Generator[Batch, None, None]:
+        """Many small batches are gathered together, which is far quicker than one by one."""
+        together = max(1, _MEANS_AT_ONCE // len(requests[0]))
+        for some in (requests[first : first + together] for first in range(0, len(requests), together)):
+            starts = np.concatenate([windows.starts for windows in some])
+            if self._means is None:
+                means = self._computed(starts)
+            else:
+                means = self._means.index_select(0, to_device(self._slots[starts], self._device))
+            yield from map(Batch, (windows.seeds for windows in some), means.split([len(w) for w in some]))
+
+    def _computed(self, starts: np.ndarray) -> Tensor:
+        rows, places = np.unique(self._rows[starts[:, None] + self._offsets], return_inverse=True)
+        return window_means(self._store.fetch(rows)["pooled"], to_device(places.reshape(len(starts), -1), self._device))
+
+
+class _Memo:
+    """A value for each patch, by pool position, kept from its first use. This costs about 1% of the tokens' memory."""
+
+    def __init__(self, positions: int, patches: int, budget: Budget | None) -> None:
+        size = 4 * positions * patches
         device = budget.take(size) if budget and size <= budget.on_device // 4 else None
-        self._values = None if device is None else torch.empty((positions, *shape), device=device)
+        self._values = None if device is None else torch.empty((positions, patches), device=device)
         self._known = np.zeros(positions, bool)
 
     def lacks(self, positions: np.ndarray) -> np.ndarray:
@@ -99,13 +136,12 @@ class _Memo:
         if values is not None:
             self._values[to_device(positions[fresh], self._values.device)] = values
             self._known[positions[fresh]] = True
-        return self._values.index_select(0, to_device(positions.ravel(), self._values.device)).unflatten(
-            0, positions.shape
-        )
+        places = to_device(positions.ravel(), self._values.device)
+        return self._values.index_select(0, places).unflatten(0, positions.shape)
 
 
-class Batches:
-    """Batches of one set of clips. With `budget`, tokens and their measures are kept for later passes if they fit."""
+class TokenBatches(ClipSource):
+    """Patch tokens. With `budget`, they and their measures are kept for later epochs, as far as they fit."""
 
     def __init__(
         self,
@@ -114,94 +150,74 @@ class Batches:
         needs: Needs,
         dtype: torch.dtype,
         device: torch.device,
-        budget: Budget | None = None,
+        budget: Budget | None,
     ) -> None:
-        self.clips, self._needs, self._dtype, self._device = clips, needs, dtype, device
-        self._rows, self._offsets = clips.rows.ravel(), np.arange(clips.pools.window)
-        identity, positions = cache.identity, len(self._rows)
-        shapes = {"distances": (identity.patches,), "inverse_norm": (identity.patches,), "pooled": (2, identity.dim)}
-        self._memos = {name: _Memo(positions, shape, budget) for name, shape in shapes.items() if getattr(needs, name)}
-        self._pooled = RowStore(cache, ["pooled"], self._rows, device, budget) if needs.pooled else None
-        self._patches = RowStore(cache, ["tokens", "scale"], self._rows, device, budget) if needs.patches else None
-        self._token_shape = (clips.pools.window, identity.patches, identity.dim)
-        self._buffer = torch.empty(0)
+        super().__init__(clips, device)
+        self._needs, patches = needs, cache.identity.patches
+        measures = [name for name in ("distances", "inverse_norm") if getattr(needs, name)]
+        self._memos = {name: _Memo(len(self._rows), patches, budget) for name in measures}
+        self._store = RowStore(cache, ["tokens", "scale"], self._rows, device, budget)
+        self._buffer = torch.empty((0, clips.pools.window, patches, cache.identity.dim), dtype=dtype, device=device)
+        self.place = self._store.place
 
-    @property
-    def place(self) -> str:
-        return next(store.place for store in (self._patches, self._pooled) if store)
+    def load(self, requests: Sequence[Windows]) -> Generator[Batch, None, None]:
+        def fetch(windows: Windows) -> Rows | None:
+            return (
+                None
+                if self._store.on_device
+                else self._store.fetch(self._rows[windows.starts[:, None] + self._offsets])
+            )
 
-    def load(self, requests: Iterable[Windows]) -> Iterator[tuple[Windows, Batch]]:
-        stores = {name: store for name, store in (("pooled", self._pooled), ("patches", self._patches)) if store}
-        remote = {name: store for name, store in stores.items() if not store.on_device}
+        threads = FETCHES_AHEAD if usable_from_threads(self._device) and not self._store.on_device else 0
+        try:
+            with closing(prefetched(fetch, requests, threads)) as fetched:
+                for windows, stored in fetched:
+                    yield self._batch(windows, stored)
+        except GeneratorExit:
+            # A pass that is given up may have run out of memory, and is tried again with smaller batches.
+            self._buffer = self._buffer.new_empty(0, *self._buffer.shape[1:])
+            raise
 
-        def fetch(windows: Windows) -> dict[str, dict[str, Tensor]]:
-            rows = self._rows[windows.starts[:, None] + self._offsets]
-            return {name: store.fetch(rows) for name, store in remote.items()}
-
-        # MPS takes copies from the computing thread only.
-        ahead = remote and self._device.type != "mps"
-        for windows, fetched in _ahead(fetch, requests) if ahead else ((own, fetch(own)) for own in requests):
-            positions = windows.starts[:, None] + self._offsets
-            values = self._window_means(positions, fetched.get("pooled")) if self._pooled else {}
-            values |= self._patch_values(positions, fetched.get("patches")) if self._patches else {}
-            yield windows, Batch(windows.seeds, **values)
-
-    def _window_means(self, positions: np.ndarray, stored: dict[str, Tensor] | None) -> dict[str, Tensor]:
-        assert self._pooled
-        memo, means = self._memos["pooled"], None
-        if (fresh := memo.lacks(positions[:, :1])).any():
-            means = self._stored(self._pooled, positions, fresh, stored)["pooled"].float().mean(1, keepdim=True)
-        return {"pooled": memo.complete(positions[:, :1], fresh, means)}
-
-    def _patch_values(self, positions: np.ndarray, stored: dict[str, Tensor] | None) -> dict[str, Tensor]:
-        assert self._patches
-        if len(self._buffer) < len(positions):
+    def _batch(self, windows: Windows, stored: Rows | None) -> Batch:
+        positions = windows.starts[:, None] + self._offsets
+        if len(self._buffer) < len(windows):
             # Fresh memory of this size costs more in page faults than the arithmetic that fills it.
-            self._buffer = torch.empty((len(positions), *self._token_shape), dtype=self._dtype, device=self._device)
-        tokens = self._buffer[: len(positions)]
-        if stored is None and tokens.is_cpu and 2 * tokens[0].numel() > _CPU_VALUES_AT_ONCE:
+            self._buffer = self._buffer.new_empty(len(windows), *self._buffer.shape[1:])
+        tokens = self._buffer[: len(windows)]
+        if stored is None and tokens.is_cpu and 2 * tokens[0].numel() > MEASURED_AT_ONCE[True]:
             # Clip by clip, each stays in the processor's cache between the passes over it.
             for out, rows in zip(tokens, self._rows[positions], strict=True):
-                clip = self._patches.in_place(rows) or self._patches.fetch(rows)
+                clip = self._store.in_place(rows) or self._store.fetch(rows)
                 dequantise(clip["tokens"], clip.get("scale"), out)
         else:
-            stored = stored or self._patches.fetch(self._rows[positions])
+            stored = stored or self._store.fetch(self._rows[positions])
             dequantise(stored["tokens"], stored.get("scale"), tokens)
 
         # A window's first frame has no distance. Any other's predecessor is the same in every window.
-        places = {"distances": positions[:, 1:], "inverse_norm": positions}
-        places = {name: own for name, own in places.items() if name in self._memos}
-        fresh = np.zeros(len(positions), bool)
-        for name, own in places.items():
-            fresh |= self._memos[name].lacks(own)
-        measured = {}
-        if fresh.any():
-            some = self._stored(self._patches, positions, fresh, stored)
-            measured = measure_tokens(some["tokens"], some.get("scale"), self._needs)
-        return {"tokens": tokens} | {
-            name: self._memos[name].complete(own, fresh, measured.get(name)) for name, own in places.items()
-        }
+        places = {name: positions[:, 1:] if name == "distances" else positions for name in self._memos}
+        fresh = np.zeros(len(windows), bool)
+        for name, memo in self._memos.items():
+            fresh |= memo.lacks(places[name])
+        measured = measure_tokens(self._fresh_rows(positions, fresh, stored), self._needs) if fresh.any() else {}
+        values = {name: memo.complete(places[name], fresh, measured.get(name)) for name, memo in self._memos.items()}
+        return Batch(windows.seeds, tokens, **values)
 
-    def _stored(
-        self, store: RowStore, positions: np.ndarray, clips: np.ndarray, whole: dict[str, Tensor] | None
-    ) -> dict[str, Tensor]:
+    def _fresh_rows(self, positions: np.ndarray, fresh: np.ndarray, stored: Rows | None) -> Rows:
         """The stored rows of some of a batch's clips, from the whole batch's if these are at hand."""
-        if whole is None:
-            return store.fetch(self._rows[positions[clips]])
-        chosen = to_device(np.flatnonzero(clips), self._device)
-        return whole if clips.all() else {name: rows.index_select(0, chosen) for name, rows in whole.items()}
+        if stored is None:
+            return self._store.fetch(self._rows[positions[fresh]])
+        chosen = to_device(np.flatnonzero(fresh), self._device)
+        return stored if fresh.all() else {name: rows.index_select(0, chosen) for name, rows in stored.items()}
 
 
-def _ahead(
-    fetch: Callable[[Windows], dict[str, dict[str, Tensor]]], requests: Iterable[Windows]
-) -> Iterator[tuple[Windows, dict[str, dict[str, Tensor]]]]:
-    """Fetch in the background, a few requests ahead of their use."""
-    with ThreadPoolExecutor(_FETCHES_AHEAD) as pool:
-        waiting: deque = deque()
-        for windows in requests:
-            waiting.append((windows, pool.submit(fetch, windows)))
-            if len(waiting) > _FETCHES_AHEAD:
-                done, future = waiting.popleft()
-                yield done, future.result()
-        for done, future in waiting:
-            yield done, future.result()
+def clip_source(
+    cache: TokenCache,
+    clips: ClipSet,
+    needs: Needs,
+    dtype: torch.dtype,
+    device: torch.device,
+    budget: Budget | None = None,
+) -> MeanBatches | TokenBatches:
+    if needs.patches:
+        return TokenBatches(cache, clips, needs, dtype, device, budget)
+    return MeanBatches(cache, clips, device, budget)

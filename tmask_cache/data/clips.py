@@ -1,5 +1,6 @@
-"""The clips of an experiment: a manifest's task and split, joined with a cache. Nothing is left out unasked."""
+"""A selection of clips joined with a cache. Nothing is left out unasked."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,18 +12,19 @@ import pyarrow.compute as pc
 
 from tmask_cache.cache.choice import NotExtracted, choose_cache, choose_sampling
 from tmask_cache.data.clip_set import ClipSet, locate_clips
+from tmask_cache.data.selection import LeftOut, Selection, label_numbers
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import Manifest, distinct
-from tmask_cache.manifest.fingerprint import view_digests
+from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.leaks import shared_frames
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.runs.predictions import LeftOut
 from tmask_cache.settings import DataSettings
 from tmask_cache.system.files import digest
 from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
-HOME_VIEW = "nir_front_top"
+
+class Replaced(NotExtracted):
+    """A video is no longer the one whose tokens the cache holds."""
 
 
 @dataclass(frozen=True)
@@ -34,41 +36,27 @@ class PartClips:
 
     @property
     def total_left_out(self) -> LeftOut:
-        return LeftOut(**sum((Counter(counts.model_dump()) for counts in self.left_out.values()), Counter()))
+        return sum(self.left_out.values(), LeftOut())
 
-    @property
+    @cached_property
     def digest(self) -> str:
         left_out = {view: counts.model_dump() for view, counts in self.left_out.items()}
         return digest([self.clips.digest, self.clips.table.to_pydict(), left_out, self.skipped_views])
 
 
-def training_views(manifest: Manifest, task: str, split: int, typed: Sequence[str]) -> list[str]:
-    present = distinct(manifest.select(task, split, parts=["train"])["view"])
-    if not typed:
-        if HOME_VIEW in present or len(present) == 1:
-            return [HOME_VIEW] if HOME_VIEW in present else present
-        if present:
-            raise UserError(f"Several views have training clips: {some(present, 20)}. Give --train-view NAME, or all.")
-    named = manifest.view_names(typed)
-    views = [view for view in present if view in named]
-    if not views or (len(views) < len(named) and "all" not in typed):
-        lacking = some(view for view in named if view not in present)
-        raise UserError(f"There are no training clips for {lacking}. Views that have some: {some(present) or 'none'}.")
-    return views
-
-
-class Data:
-    def __init__(self, workspace: Workspace, settings: DataSettings, manifest: Manifest | None = None) -> None:
-        self.workspace = workspace
-        self.manifest = manifest or load_manifest(workspace)
-        self.task, self.split = self.manifest.resolve(settings.task, settings.split)
-        self.train_views = training_views(self.manifest, self.task, self.split, settings.train_view)
+class Data(Selection):
+    def __init__(
+        self, workspace: Workspace, settings: DataSettings, manifest: Manifest | None = None, quiet: bool = False
+    ) -> None:
+        super().__init__(manifest or load_manifest(workspace), settings.task, settings.split, settings.train_view)
+        self.workspace, self._note = workspace, log.debug if quiet else log.info
         self.cache = choose_cache(workspace, settings)
         self.sampling = choose_sampling(self.cache.layout, settings)
         self.settings = DataSettings(
             **self.sampling.model_dump(),
             cache=self.cache.path.name,
             backbone=self.cache.identity.backbone,
+            layer=self.cache.identity.block,
             task=self.task,
             split=self.split,
             train_view=tuple(self.train_views),
@@ -92,7 +80,7 @@ class Data:
 
     def scored(self, part: str, typed_views: Sequence[str] = ()) -> PartClips:
         """The clips of a part in the named views; by default in all views and the training views."""
-        views = self.manifest.view_names(typed_views or ["all", *self.train_views])
+        views = self.scored_views(typed_views)
         if (part, tuple(views)) not in self._parts:
             found = self._select(part, views, skip_views=True)
             if part == "test":
@@ -113,9 +101,8 @@ class Data:
     def training_digest(self) -> str:
         return digest([self.threshold_digest, self.val.clips.digest])
 
-    @cached_property
-    def view_digests(self) -> dict[str, str]:
-        return view_digests(self.manifest.select(self.task, self.split))
+    def labels(self, clips: ClipSet) -> np.ndarray:
+        return label_numbers(clips.labels, self.classes)
 
     def augmented(self, count: int, flip: bool) -> ClipSet:
         """The training clips, with the rows of their first `count` variants."""
@@ -126,7 +113,7 @@ class Data:
         return clips
 
     def _select(self, part: str, views: Sequence[str], skip_views: bool) -> PartClips:
-        table = self.manifest.select(self.task, self.split, views, [part])
+        table = self.clips(views, [part])
         clips, faults = locate_clips(table, self.cache, self.sampling)
         self._refuse_replaced(clips)
         needed, held = clips.cached_frames(np.full(len(clips), part == "train"))
@@ -136,17 +123,17 @@ class Data:
 
         left_out, skipped = {}, []
         for view in views:
-            own = pc.equal(clips.table["view"], view).to_numpy()
+            in_view = pc.equal(clips.table["view"], view).to_numpy()
             annotated = pc.sum(pc.equal(table["view"], view), min_count=0).as_py()
-            missing = annotated - int((own & (usable | too_short)).sum())
+            missing = annotated - int((in_view & (usable | too_short)).sum())
             if missing:
                 self.cache.index.refuse_damage(
                     f"Clips of {some(self._lacking(table, clips, usable, view), 3)} are absent"
                 )
-            if missing and skip_views and not held[own].any():
+            if missing and skip_views and not held[in_view].any():
                 skipped.append(view)
             elif missing and not self.settings.exclude_missing:
-                causes = [cause for clip, cause in faults.items() if own[clip]]
+                causes = [cause for clip, cause in faults.items() if in_view[clip]]
                 raise NotExtracted(
                     f"{missing:,} of {annotated:,} {part} clips of {view} are not in the cache {self.cache.path.name}"
                     f" (videos: {some(self._lacking(table, clips, usable | too_short, view), 3)}). "
@@ -156,14 +143,14 @@ class Data:
             elif annotated:
                 left_out[view] = LeftOut(
                     missing=missing,
-                    too_short=int((own & too_short).sum()),
-                    zero_length=self.manifest.left_out_count(self.task, self.split, view, part),
-                    trimmed=int((own & usable & clips.trimmed).sum()),
+                    too_short=int((in_view & too_short).sum()),
+                    zero_length=self.empty_clips(view, part),
+                    trimmed=int((in_view & usable & clips.trimmed).sum()),
                 )
                 if summary := left_out[view].summary():
-                    log.info(f"Of the {part} clips of {view}: {summary}.")
+                    self._note(f"Of the {part} clips of {view}: {summary}.")
         if skipped:
-            log.info(f"Skipping {', '.join(skipped)}: none of the {part} clips is extracted.")
+            self._note(f"Skipping {', '.join(skipped)}: none of the {part} clips is extracted.")
         return PartClips(clips.take(np.flatnonzero(usable)), left_out, skipped)
 
     @staticmethod
@@ -176,20 +163,17 @@ class Data:
         return list(wanted - have)
 
     def _extract_command(self, views: Sequence[str]) -> str:
-        chosen = " ".join(f"--view {view}" for view in views)
-        task = (
-            f" --task {self.task} --split {self.split}"
-            if (self.task, self.split) != self.manifest.resolve(None, None)
-            else ""
-        )
-        return f"tmask-cache extract --cache {self.cache.path.name} {chosen}{task} {self.sampling.options()}"
+        words = ["--cache", self.cache.path.name, *(word for view in views for word in ("--view", view))]
+        if (self.task, self.split) != self.manifest.resolve(None, None):
+            words += ["--task", self.task, "--split", str(self.split)]
+        return f"tmask-cache extract {shlex.join(words)} {self.sampling.options()}"
 
     def _refuse_replaced(self, clips: ClipSet) -> None:
         """The videos need not be at hand. One that is, and has another size, is certainly not what was encoded."""
         for name in clips.table["video"].unique().to_pylist():
             path = self.manifest.path(name)
             if path.is_file() and path.stat().st_size != self.cache.videos[name].size:
-                raise NotExtracted(f"{path} has been replaced since it was encoded. Run `tmask-cache extract` again.")
+                raise Replaced(f"{path} has been replaced since it was encoded. Run `tmask-cache extract` again.")
 
     @staticmethod
     def _refuse_leaks(first: ClipSet, second: ClipSet) -> None:

@@ -11,9 +11,8 @@ from torch.utils.data import Dataset
 
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.data.clips import Data
+from tmask_cache.data.selection import CLIP_COLUMNS, label_numbers
 from tmask_cache.errors import UserError
-from tmask_cache.runs.metrics import label_numbers
-from tmask_cache.runs.predictions import CLIP_COLUMNS
 from tmask_cache.settings import PARTS, DataSettings, Part
 from tmask_cache.system.files import PathLike
 from tmask_cache.workspace import Workspace

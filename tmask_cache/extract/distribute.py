@@ -16,7 +16,7 @@ from tmask_cache.extract.feed import Sources
 from tmask_cache.extract.loop import Work, by_backbone, encode_frames
 from tmask_cache.extract.target import Target
 from tmask_cache.parallel.worker import Worker
-from tmask_cache.parallel.workers import Workers, own_device
+from tmask_cache.parallel.workers import Workers, open_device
 from tmask_cache.system.files import replacing
 from tmask_cache.system.progress import progress
 from tmask_cache.workspace import Workspace
@@ -92,7 +92,7 @@ def encode_share(worker: Worker, caches: list[tuple[str, str]], paths: dict[str,
     with np.load(worker.folder / _KEYS, allow_pickle=False) as planned:
         keys, wanted = planned["keys"], planned["wanted"]
     sources = {video.id: (Path(paths[name]), video) for name, video in Videos(worker.folder / _VIDEOS).items()}
-    device = own_device(worker)
+    device = open_device(worker)
     groups = by_backbone((backbone, Layout.read(Path(cache)).identity) for cache, backbone in caches)
     encoders = [Encoder.matching(identities, device, backbone) for backbone, identities in groups.items()]
     with progress("Encoding", len(keys), "frames") as advance:

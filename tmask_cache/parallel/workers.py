@@ -46,9 +46,6 @@ def open_device(worker: Worker) -> torch.device:
     return device
 
 
-own_device = open_device
-
-
 class Workers:
     """The workers that `compute` asks for."""
 

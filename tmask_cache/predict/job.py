@@ -1,6 +1,6 @@
 """`predict`: label a new video with a trained run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ from tmask_cache.cache.identity import Identity
 from tmask_cache.errors import UserError
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.sources import identify
+from tmask_cache.predict.model import load_model
 from tmask_cache.predict.outputs import timeline, write_segments
 from tmask_cache.predict.overlay import write_overlay
 from tmask_cache.predict.segments import Segment, find_segments
@@ -20,13 +21,12 @@ from tmask_cache.runs.record import CURVE, RECORD, Run, load_run
 from tmask_cache.settings import Sampling
 from tmask_cache.system.destinations import destination
 from tmask_cache.system.files import PathLike, replacing, user_path
-from tmask_cache.system.hardware import DTYPES, choose_device, has_bfloat16
+from tmask_cache.system.hardware import choose_device, native_precision
 from tmask_cache.system.progress import log, progress
-from tmask_cache.train.scoring import load_head
-from tmask_cache.transdarc.record import probe_seed
+from tmask_cache.system.records import result
 
 
-@dataclass(frozen=True)
+@result
 class Predicted:
     segments: list[Segment]
     classes: list[str]
@@ -62,17 +62,17 @@ def predict_video(
     picture = None if table is None else destination(table.with_suffix(".png"), (".png",), inputs)
     film = None if overlay is None else destination(overlay, (".mp4",), inputs)
     where = choose_device(device)
-    head = load_head(found, where)
+    model = load_model(found, where)
 
     source = identify(path.name, path)
-    sampling = Sampling(**{name: found.settings[name] for name in Sampling.model_fields})
+    sampling = Sampling(**found.identity.given(Sampling))
     slides = plan_windows(source.microseconds, sampling, found.clip_seconds, settings)
     seconds, frames = edge_seconds(source.microseconds), len(slides.needed())
     how = "as one clip" if slides.whole else f"in {len(slides.starts):,} windows"
     log.info(f"Labelling {seconds[-1]:,.1f} s {how}, from {frames:,} of its {len(seconds) - 1:,} frames, on {where}.")
 
     encoder = _load_encoder(found, where, settings.backbone)
-    labeller = Labeller(encoder, head, DTYPES[_native(found.settings["precision"], where)], probe_seed(found))
+    labeller = Labeller(encoder, model)
     with progress("Labelling", frames, "frames") as advance:
         probed = labeller.probe(path, source, slides, film is not None, advance)
     if not np.isfinite(probed.logits).all():
@@ -93,16 +93,10 @@ def predict_video(
     return Predicted(segments, found.classes, probed.logits, spans, slides.whole, frames, table, picture, film)
 
 
-def _native(precision: str, device: torch.device) -> str:
-    """A 16-bit type that the device would only emulate gives way to float32, which is then faster and no less exact."""
-    native = {"float32": True, "bfloat16": has_bfloat16(device), "float16": device.type != "cpu"}
-    return precision if native[precision] else "float32"
-
-
 def _load_encoder(run: Run, device: torch.device, backbone: str | None) -> Encoder:
     assert run.cache_identity
     identity = Identity(**run.cache_identity)
-    if (precision := _native(identity.precision, device)) != identity.precision:
+    if (precision := native_precision(identity.precision, device)) != identity.precision:
         log.info(f"The run's tokens were made in {identity.precision}, which {device} lacks. Using float32.")
     if backbone is None and Path(identity.backbone).is_absolute() and not Path(identity.backbone).is_dir():
         raise UserError(

@@ -1,6 +1,7 @@
 """What every probe takes and gives."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -58,10 +59,12 @@ def inverse_norm(tokens: Tensor) -> Tensor:
 
 
 class Probe(nn.Module):
-    """A clip embedding, then one linear layer."""
+    """`embed` gives a clip embedding, and `classifier` turns that into logits."""
 
-    learning_rate: ClassVar[float]
+    learning_rate: ClassVar[float] = 1e-3
     """The default, set on validation clips."""
+    version: ClassVar[int] = 1
+    """Of a built-in probe's arithmetic. Raising it starts new runs."""
     reads_patches: ClassVar[bool] = True
     attends_between_tokens: ClassVar[bool] = False
     """Such a probe costs the square of the token count: it runs on a few clips at a time and can sample queries."""
@@ -86,8 +89,25 @@ class Probe(nn.Module):
         """Further memory that makes training quicker, and that the probe can do without."""
         return 0
 
-    def forward(self, clips: Clips) -> Tensor:
-        return self.classifier(self.embed(clips))
+    def forward(self, tokens: Tensor | Clips, keep: Tensor | None = None) -> Tensor:
+        return self.classifier(self.embed(tokens if isinstance(tokens, Clips) else Clips(tokens, keep)))
+
+
+class StackableProbe(Probe):
+    """A small probe that is written for many sets of weights at once, so that a sweep of them runs as one."""
+
+    def embed_stack(self, weights: Mapping[str, Tensor], clips: Clips, keep: Tensor | None) -> Tensor:
+        """[probes, clips, width]. Each weight has a first axis of probes, and `keep` one of probes or of 1."""
+        raise NotImplementedError
+
+    def embed(self, clips: Clips) -> Tensor:
+        weights = {name: weight[None] for name, weight in self.named_parameters()}
+        return self.embed_stack(weights, clips, None if clips.keep is None else clips.keep[None])[0]
+
+
+def stacked_linear(weights: Mapping[str, Tensor], layer: str, rows: Tensor) -> Tensor:
+    """Each probe's `layer` on its own [probes, clips, width]. In this order the weight's gradient needs no copy."""
+    return torch.baddbmm(weights[f"{layer}.bias"][..., None], weights[f"{layer}.weight"], rows.mT).mT
 
 
 def mlp(dim: int) -> nn.Sequential:

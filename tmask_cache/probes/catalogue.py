@@ -1,7 +1,8 @@
-"""Probes by name: the built-in ones, and a user's own `nn.Module` as `module:Class`."""
+"""Probes by name: the built-in ones, and a user's class as `module:Class`."""
 
 import inspect
-import pkgutil
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from tmask_cache.probes.linear import LinearProbe
 from tmask_cache.probes.self_attention import SelfAttentionProbe
 from tmask_cache.probes.step import StepProbe
 from tmask_cache.probes.tempo import TempoProbe
-from tmask_cache.system.files import digest
+from tmask_cache.system.plugins import check_options, import_named, seeded, source_digest
 
 BUILT_IN: dict[str, type[Probe]] = {
     "linear": LinearProbe,
@@ -24,10 +25,8 @@ BUILT_IN: dict[str, type[Probe]] = {
 }
 
 
-class OwnProbe(Probe):
-    """Wraps `Module(shape)`, whose `forward(tokens, keep)` gives logits. These stand in for its embedding."""
-
-    learning_rate = 1e-3
+class LogitsProbe(Probe):
+    """Wraps a module whose `forward(tokens, keep)` gives logits. These stand in for its embedding."""
 
     def __init__(self, module: nn.Module, shape: Shape) -> None:
         super().__init__()
@@ -35,60 +34,51 @@ class OwnProbe(Probe):
 
     def embed(self, clips: Clips) -> Tensor:
         tokens = clips.tokens
-        keep = (
-            torch.ones(tokens.shape[:3], dtype=torch.bool, device=tokens.device) if clips.keep is None else clips.keep
-        )
-        with (
-            torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.dtype == torch.bfloat16),
-            torch.random.fork_rng([tokens.device] if tokens.is_cuda else []),
-        ):
-            torch.manual_seed(clips.seed)
-            # Copies, because the other probes of a sweep read the same batch and this one may write to it.
-            logits = self.module(tokens.clone(), keep.clone())
-        if logits.shape != (len(tokens), self._classes):
+        keep = tokens.new_ones(tokens.shape[:3], dtype=torch.bool) if clips.keep is None else clips.keep
+        logits = self.module(tokens, keep)
+        if getattr(logits, "shape", None) != (len(tokens), self._classes):
+            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise UserError(
-                f"{type(self.module).__name__} returned shape {tuple(logits.shape)}. "
-                f"A probe returns logits [clips, classes], here {(len(tokens), self._classes)}."
+                f"{type(self.module).__name__} returned {found}. A probe returns logits [clips, classes], here "
+                f"{(len(tokens), self._classes)}. To give an embedding too, subclass tmask_cache.Probe."
             )
-        return logits.float()
+        return logits
 
 
-def probe_class(name: str) -> type[Probe]:
-    if name not in BUILT_IN:
-        _own_class(name)
-    return BUILT_IN.get(name, OwnProbe)
-
-
-def build_probe(name: str, shape: Shape, seed: int = 0) -> Probe:
-    """On the CPU, so that a seed gives the same weights on any device."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return BUILT_IN[name](shape) if name in BUILT_IN else OwnProbe(_own_class(name)(shape), shape)
-
-
-def code_digest(name: str) -> str | None:
-    """Changes when a user edits their probe, so that an old run is not reused for it."""
+def named_class(name: str) -> type[nn.Module]:
     if name in BUILT_IN:
-        return None
-    own = _own_class(name)
-    try:
-        return digest(inspect.getsource(inspect.getmodule(own) if own.__module__ != "__main__" else own))  # type: ignore[arg-type]
-    except (OSError, TypeError):  # A class typed at a prompt or in a notebook has no source file.
-        methods = [method.__code__ for method in vars(own).values() if inspect.isfunction(method)]
-        constants = [[repr(value) for value in code.co_consts if not inspect.iscode(value)] for code in methods]
-        return digest([[(code.co_code.hex(), code.co_names) for code in methods], constants])
-
-
-def _own_class(name: str) -> type[nn.Module]:
+        return BUILT_IN[name]
     if ":" not in name:
         raise UserError(f"There is no probe {name!r}. Give one of {', '.join(BUILT_IN)}, or module:Class for your own.")
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"The probe {name} cannot be imported: {error}. Define the class at the top level of a module that is "
-            "on PYTHONPATH."
-        ) from error
+    found = import_named(name, "probe")
     if not (inspect.isclass(found) and issubclass(found, nn.Module)):
         raise UserError(f"The probe {name} must be a subclass of torch.nn.Module.")
     return found
+
+
+def probe_class(name: str) -> type[Probe]:
+    """The class that the trainer sees. One that has a `forward` of its own is run through that."""
+    named = named_class(name)
+    return named if issubclass(named, Probe) and named.forward is Probe.forward else LogitsProbe
+
+
+def check_probe(name: str, options: Mapping[str, Any]) -> None:
+    check_options(named_class(name), 1, options, f"The probe {name}", "--probe-option")
+
+
+def build_probe(name: str, shape: Shape, seed: int = 0, options: Mapping[str, Any] | None = None) -> Probe:
+    """On the CPU, so that a seed gives the same weights on any device."""
+    with seeded(seed, torch.device("cpu")):
+        built: Any = named_class(name)(shape, **options or {})
+    if probe_class(name) is LogitsProbe:
+        return LogitsProbe(built, shape)
+    if not hasattr(built, "classifier") or type(built).embed is Probe.embed:
+        raise UserError(f"The probe {name} needs a method `embed(clips)` and a module `classifier`.")
+    return built
+
+
+def probe_code(name: str) -> str | None:
+    """What stands for the probe's code in a run's name. Nothing, for the first version of a built-in one."""
+    kind = probe_class(name)
+    parts = [source_digest(import_named(name, "probe"))] if name not in BUILT_IN else []
+    return " ".join(parts + [f"version {kind.version}"] * (kind.version > 1)) or None

@@ -1,11 +1,13 @@
 """The linear probe: each frame's CLS and mean patch token, averaged over the frames."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
-from tmask_cache.probes.base import Clips, Probe, Shape
+from tmask_cache.probes.base import Clips, Shape, StackableProbe
 
 
-class LinearProbe(Probe):
+class LinearProbe(StackableProbe):
     learning_rate = 1e-2
     reads_patches = False
 
@@ -13,5 +15,5 @@ class LinearProbe(Probe):
         super().__init__()
         self.classifier = nn.Linear(2 * shape.dim, shape.classes)
 
-    def embed(self, clips: Clips) -> Tensor:
-        return clips.tokens.float().mean(1).flatten(1)
+    def embed_stack(self, weights: Mapping[str, Tensor], clips: Clips, keep: Tensor | None) -> Tensor:
+        return clips.tokens.flatten(1).expand(len(next(iter(weights.values()))), -1, -1)

@@ -4,18 +4,20 @@ Tokens never attend to each other, so the cost is linear in their number. Poolin
 pooled with the same weights and subtracted afterwards, and no token needs a gradient.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from tmask_cache.probes.base import Clips, Probe, Shape
+from tmask_cache.probes.base import Clips, Shape, StackableProbe
 
 _COSINE_TERMS = 5
 # Added to the mean square before normalising, so that a still clip's noise is not blown up into motion.
-_NOISE_FLOOR = 1e-2
+NOISE_FLOOR = 1e-2
 
 
-class TempoProbe(Probe):
+class TempoProbe(StackableProbe):
     learning_rate = 1e-3
     cosines: Tensor
 
@@ -29,26 +31,29 @@ class TempoProbe(Probe):
         cosines = torch.cos(torch.pi * torch.arange(terms)[:, None] * (torch.arange(shape.frames) + 0.5) / shape.frames)
         self.register_buffer("cosines", F.normalize(cosines, dim=1) / shape.frames**0.5, persistent=False)
 
-    def embed(self, clips: Clips) -> Tensor:
-        x = clips.tokens
+    def embed_stack(self, weights: Mapping[str, Tensor], clips: Clips, keep: Tensor | None) -> Tensor:
+        x, probes_and_heads = clips.tokens, weights["directions"].shape[:2]
         count, frames, patches, _ = x.shape
-        directions = (self.directions / self.token_rms).to(x.dtype)
+        directions = (weights["directions"] / self.token_rms).flatten(0, 1).to(x.dtype)
         scores = torch.bmm(directions.expand(count * frames, -1, -1), x.flatten(0, 1).mT).float()
-        if clips.keep is not None:
-            scores = scores.masked_fill(~pooled_tokens(clips.keep).view(-1, 1, patches), -torch.inf)
-        weights = scores.softmax(-1).to(x.dtype).unflatten(0, (count, frames))
+        if keep is not None:
+            masked = ~pooled_tokens(keep).flatten(1, 2).transpose(0, 1)[:, :, None]
+            scores = scores.unflatten(1, probes_and_heads).masked_fill(masked, -torch.inf).flatten(1, 2)
+        attention = scores.softmax(-1).to(x.dtype).unflatten(0, (count, frames))
         background = torch.bmm(x.new_full((count, 1, frames), 1 / frames), x.flatten(2)).view(count, patches, -1)
-        pooled = weights @ x
-        moving = pooled - torch.bmm(weights.flatten(1, 2), background).view_as(pooled)
-        return self.finish(pooled.mean(1), moving)
+        pooled = attention @ x
+        moving = pooled - torch.bmm(attention.flatten(1, 2), background).view_as(pooled)
 
-    def finish(self, appearance: Tensor, moving: Tensor) -> Tensor:
-        """From each head's pooled tokens: [clips, heads, dim] over the clip, and [clips, frames, heads, dim]."""
-        weight = (self.value_weight / self.token_rms).to(moving.dtype)
-        appearance, moving = (torch.einsum("...hd,hde->...he", own, weight).flatten(-2) for own in (appearance, moving))
-        motion = (self.cosines @ F.gelu(moving.float())).flatten(1)
-        appearance = appearance.float()
-        return torch.cat([F.rms_norm(own, own.shape[1:], eps=_NOISE_FLOOR) for own in (appearance, motion)], dim=1)
+        to_value = (weights["value_weight"] / self.token_rms).to(x.dtype)
+        appearance, moving = (
+            torch.einsum("...phd,phde->p...he", rows.unflatten(-2, probes_and_heads), to_value).flatten(-2).float()
+            for rows in (pooled.mean(1), moving)
+        )
+        motion = (self.cosines @ F.gelu(moving)).flatten(2)
+        return torch.cat([F.rms_norm(part, part.shape[2:], eps=NOISE_FLOOR) for part in (appearance, motion)], dim=2)
+
+    def clip_bytes(self, shape: Shape, dtype: torch.dtype, device: torch.device, queries: int | None) -> int:
+        return super().clip_bytes(shape, dtype, device, queries) + 5 * 4 * shape.frames * shape.heads * shape.dim
 
 
 def pooled_tokens(keep: Tensor) -> Tensor:

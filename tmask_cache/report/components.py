@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tmask_cache.report.records import own_settings
+from tmask_cache.runs.identity import PREFIX, TUNED
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.selection import TUNED
 from tmask_cache.system.files import digest
-from tmask_cache.transdarc.settings import PREFIX, CalibrationSettings
+from tmask_cache.transdarc.settings import CalibrationSettings
 
 COMPONENTS = {
     PREFIX + "rare_samples": "Rare-to-common",

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 from tmask_cache.report.components import usual_values
 from tmask_cache.report.records import own_settings
+from tmask_cache.runs.choice import choose_on_validation
+from tmask_cache.runs.identity import TUNED
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.selection import TUNED, choose_on_validation
 from tmask_cache.system.files import digest
 
 T = TypeVar("T")

@@ -10,14 +10,10 @@ from tmask_cache.runs.record import Run
 from tmask_cache.settings import DataSettings
 from tmask_cache.system.files import digest
 
-# The cache's fingerprint stands for the first two. What the third did shows in the clips that were scored.
-_NOT_IDENTITY = ("cache", "backbone", "exclude_missing")
-
 
 def own_settings(run: Run, *without: str) -> dict[str, Any]:
     """Everything that tells a run from another, less the named settings."""
-    settings = {name: value for name, value in run.settings.items() if name not in (*_NOT_IDENTITY, *without)}
-    return {**settings, "kind": run.kind, "cache": run.cache_fingerprint}
+    return run.identity.method(*without)
 
 
 def sort_out(runs: Sequence[Run], manifest: Manifest) -> tuple[list[Run], list[tuple[Run, str]]]:

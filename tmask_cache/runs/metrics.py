@@ -1,10 +1,8 @@
 """Accuracy, in percent."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from tmask_cache.runs.stored import Value
+from tmask_cache.system.records import Value
 
 METRICS = ("balanced", "top1", "top5")
 
@@ -17,17 +15,11 @@ class Scores(Value):
     clips: int
 
 
-def label_numbers(labels: Sequence[str], classes: Sequence[str]) -> np.ndarray:
-    """Each label's place in `classes`. Labels that are not there get numbers past its end, and are never predicted."""
-    numbers = {name: number for number, name in enumerate(dict.fromkeys([*classes, *sorted(set(labels))]))}
-    return np.array([numbers[label] for label in labels], np.int64)
-
-
 def label_ranks(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """How many classes are preferred to each clip's own: 0 is a correct prediction. Ties go to the earlier class."""
     known = labels < logits.shape[1]
-    own = np.take_along_axis(logits, np.where(known, labels, 0)[:, None], axis=1)
-    ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < labels[:, None]))
+    true = np.take_along_axis(logits, np.where(known, labels, 0)[:, None], axis=1)
+    ahead = (logits > true) | ((logits == true) & (np.arange(logits.shape[1]) < labels[:, None]))
     return np.where(known, ahead.sum(1), np.iinfo(np.int64).max)
 
 
@@ -38,3 +30,12 @@ def score(logits: np.ndarray, labels: np.ndarray) -> Scores:
     return Scores(
         balanced=100 * recalls.mean(), top1=100 * (ranks == 0).mean(), top5=100 * (ranks < 5).mean(), clips=len(labels)
     )
+
+
+def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The mean over the clips whose class was trained."""
+    known = labels < logits.shape[1]
+    with np.errstate(invalid="ignore"):
+        shifted = logits[known].astype(np.float64) - logits[known].max(1, keepdims=True)
+    losses = np.log(np.exp(shifted).sum(1)) - shifted[np.arange(len(shifted)), labels[known]]
+    return float(losses.mean()) if len(losses) else 0.0

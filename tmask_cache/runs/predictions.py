@@ -5,29 +5,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from tmask_cache.runs.metrics import METRICS, Scores, label_numbers, score
-from tmask_cache.runs.stored import Value
-
-CLIP_COLUMNS = ("video", "start_frame", "end_frame", "view", "subject", "event", "part", "label")
-"""Of a predictions table. `logits` follows; a probe adds `short`, `masked_share` and `embedding`."""
-
-
-class LeftOut(Value):
-    """Clips of one view and part that were not used as annotated."""
-
-    missing: int = 0
-    too_short: int = 0
-    zero_length: int = 0
-    trimmed: int = 0
-
-    def summary(self) -> str:
-        words = {
-            "missing": "left out as not in the cache",
-            "too_short": "left out as too short",
-            "zero_length": "left out as empty",
-            "trimmed": "trimmed at the video's end",
-        }
-        return ", ".join(f"{count:,} {words[name]}" for name, count in self.model_dump().items() if count)
+from tmask_cache.data.selection import LeftOut, label_numbers
+from tmask_cache.runs.metrics import METRICS, Scores, score
+from tmask_cache.system.records import Value, brief
 
 
 class ViewScores(Scores):
@@ -49,6 +29,22 @@ class Results(Value):
     views: dict[str, ViewScores]
     skipped_views: list[str] = []
     """Views of which nothing was extracted."""
+
+    def __repr__(self) -> str:
+        means = {"trained_view": self.trained_view, "cross_view": self.cross_view}
+        return brief(
+            self,
+            [
+                *((f"{name}.balanced", mean and mean.balanced) for name, mean in means.items()),
+                ("views", list(self.views)),
+            ],
+        )
+
+    __str__ = __repr__
+
+    @property
+    def left_out(self) -> dict[str, LeftOut]:
+        return {view: scores.left_out for view, scores in self.views.items()}
 
 
 def vector_column(rows: np.ndarray) -> pa.Array:
@@ -74,18 +70,18 @@ def summarise(
     shares = predictions["masked_share"].to_numpy() if "masked_share" in predictions.column_names else None
     views = {}
     for view in sorted(dict.fromkeys(view_of), key=lambda name: name not in train_views):
-        own = view_of == view
+        chosen = view_of == view
         views[view] = ViewScores(
-            **score(logits[own], labels[own]).model_dump(),
-            masked_fraction=None if shares is None else float(shares[own].mean()),
+            **score(logits[chosen], labels[chosen]).model_dump(),
+            masked_fraction=None if shares is None else float(shares[chosen].mean()),
             left_out=left_out.get(view, LeftOut()),
-            unknown_labels=int((labels[own] >= len(classes)).sum()),
+            unknown_labels=int((labels[chosen] >= len(classes)).sum()),
         )
     seen, unseen = [view for view in views if view in train_views], [view for view in views if view not in train_views]
     trained_view = cross_view = None
     if seen:
-        own = np.isin(view_of, seen)
-        trained_view = MeanScores(**score(logits[own], labels[own]).model_dump(), views=seen)
+        chosen = np.isin(view_of, seen)
+        trained_view = MeanScores(**score(logits[chosen], labels[chosen]).model_dump(), views=seen)
     if unseen:
         means = {metric: float(np.mean([getattr(views[view], metric) for view in unseen])) for metric in METRICS}
         cross_view = MeanScores(**means, clips=sum(views[view].clips for view in unseen), views=unseen)

@@ -1,6 +1,13 @@
 """A run's folder. run.json is written last, so a folder that has it is complete."""
 
+import contextlib
+import functools
+import json
+import os
 import platform
+import shlex
+import zlib
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -11,13 +18,15 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 from pydantic import Field
-from safetensors.numpy import load_file, save_file
 
+from tmask_cache.data.selection import LeftOut
 from tmask_cache.errors import UserError, some
+from tmask_cache.runs.identity import Kind, RunIdentity
 from tmask_cache.runs.metrics import Scores
-from tmask_cache.runs.predictions import LeftOut, Results
-from tmask_cache.runs.stored import Record
+from tmask_cache.runs.predictions import Results
 from tmask_cache.system.files import PathLike, replacing, user_path
+from tmask_cache.system.records import Record, brief
+from tmask_cache.system.tensors import DamagedFile, load_tensors, save_tensors
 from tmask_cache.workspace import Workspace
 
 RECORD = "run.json"
@@ -26,6 +35,9 @@ CURVE = "curve.csv"
 PREDICTIONS = "predictions.parquet"
 MASKS = "masks.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+LOCK = ".lock"
+SCORE_FILES = (PREDICTIONS, MASKS)
+"""What scoring writes, and so what scoring again mends."""
 
 
 def now() -> str:
@@ -39,10 +51,13 @@ def versions() -> dict[str, str]:
 
 class Run(Record):
     folder: Path = Field(default=Path(), exclude=True)
-    kind: Literal["probe", "calibrated", "external"] = "probe"
+    kind: Kind = "probe"
     status: Literal["done", "diverged"] = "done"
     settings: dict[str, Any]
-    """Resolved. Every kind has `probe` (the method's name), `mask`, `task`, `split`, `train_view` and `seed`."""
+    """Resolved. Every kind has `probe` (the method's name), `mask`, `task`, `split`, `train_view` and `seed`.
+
+    `identity` has the same, typed.
+    """
     classes: list[str]
     class_counts: list[int]
     """Training clips per class."""
@@ -56,6 +71,8 @@ class Run(Record):
     tau: float | None = None
     threshold: str | None = None
     """The name of the threshold record that gave tau."""
+    code: str | None = None
+    """Stands for the code of the probe and the mask: a digest of a user's, the version of a built-in one past 1."""
     token_rms: float | None = None
     clip_seconds: float | None = None
     """The median length of the training clips."""
@@ -70,39 +87,98 @@ class Run(Record):
     device: str | None = None
     versions: dict[str, str] = Field(default_factory=versions)
     finished: str = Field(default_factory=now)
+    checksums: dict[str, int] = {}
+    """The CRC-32 of the run's other files, by name. The first release recorded none."""
 
     @property
     def name(self) -> str:
         return self.folder.name
 
-    def save(self, predictions: pa.Table | None = None, mask_frequency: np.ndarray | None = None) -> None:
-        """`mask_frequency` is [views, patches], in the order of `test.views`."""
+    @property
+    def run(self) -> Path:
+        return self.folder
+
+    @property
+    def identity(self) -> RunIdentity:
+        return _identity(self.kind, self.cache_fingerprint, json.dumps(self.settings))
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        shown = {"name": self.name, "status": self.status, "test": self.test}
+        return brief(self, [*shown.items(), ("validation.balanced", self.validation and self.validation.balanced)])
+
+    __str__ = __repr__
+
+    def save(
+        self, predictions: pa.Table | None = None, mask_frequency: np.ndarray | None = None, written: Iterable[str] = ()
+    ) -> "Run":
+        """`mask_frequency` is [views, patches], in the order of `test.views`. `written` names its other new files."""
+        written = list(written)
         if predictions is not None:
-            with replacing(self.folder / PREDICTIONS) as partial:
-                pq.write_table(predictions, partial, use_dictionary=False, write_page_checksum=True)
+            written.append(PREDICTIONS)
+            with replacing(self.folder / PREDICTIONS) as partial, partial.open("wb") as file:
+                pq.write_table(predictions, file, use_dictionary=False, write_page_checksum=True)
         if mask_frequency is not None:
-            with replacing(self.folder / MASKS) as partial:
-                save_file({"frequency": mask_frequency}, partial)
-        self.write(self.folder / RECORD)
+            written.append(MASKS)
+            save_tensors(self.folder / MASKS, {"frequency": mask_frequency})
+        checksums = self.checksums | {name: zlib.crc32((self.folder / name).read_bytes()) for name in written}
+        saved = self.model_copy(update={"checksums": checksums})
+        saved.write(self.folder / RECORD)
+        return saved
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """One of the run's files, checked. A failure to read it names the remedy."""
+        path = self.folder / name
+        try:
+            if name in self.checksums and (found := zlib.crc32(path.read_bytes())) != self.checksums[name]:  # noqa: SIM102
+                # The run may have been scored again since this record was read.
+                if found != read_run(self.folder).checksums.get(name):
+                    raise DamagedFile
+            yield path
+        except (DamagedFile, OSError, KeyError, pa.ArrowException) as error:
+            mendable, run = name in SCORE_FILES and self.cache_fingerprint, shlex.quote(str(self.folder))
+            remedy = (
+                f"`tmask-cache evaluate {run}`" if mendable else f"`tmask-cache remove {run}`, and make the run again"
+            )
+            raise DamagedFile(f"{path} is missing or damaged. Run {remedy}.") from error
+
+    def damage(self, names: Iterable[str] | None = None) -> list[str]:
+        """What is wrong with these of the run's files; by default with all."""
+        scored = [PREDICTIONS] * bool(self.validation or self.test)
+        faults = []
+        for name in dict.fromkeys([*self.checksums, *scored]):
+            try:
+                if names is None or name in names:
+                    with self.reading(name) as path:
+                        path.stat()
+            except DamagedFile as error:
+                faults.append(str(error))
+        return faults
 
     def predictions(self) -> pa.Table:
         """One row per validation and test clip."""
-        path = self.folder / PREDICTIONS
-        try:
+        with self.reading(PREDICTIONS) as path:
             return pq.ParquetFile(path, page_checksum_verification=True).read()
-        except (OSError, pa.ArrowException) as error:
-            raise UserError(f"{path} is missing or damaged. Run `tmask-cache evaluate {self.name}`.") from error
 
     def mask_frequency(self) -> dict[str, np.ndarray]:
         """By view: how often each patch of the test clips was masked, [patches]. Empty for a run without a mask."""
-        if self.test is None or not (self.folder / MASKS).exists():
+        if self.test is None or not (MASKS in self.checksums or (self.folder / MASKS).exists()):
             return {}
-        return dict(zip(self.test.views, load_file(self.folder / MASKS)["frequency"], strict=True))
+        with self.reading(MASKS) as path:
+            return dict(zip(self.test.views, load_tensors(path, "np")[0]["frequency"], strict=True))
+
+
+@functools.lru_cache(maxsize=2**14)
+def _identity(kind: Kind, cache_fingerprint: str | None, settings: str) -> RunIdentity:
+    return RunIdentity.from_record(kind, cache_fingerprint, json.loads(settings))
 
 
 def write_curve(folder: Path, curve: list[dict[str, Any]]) -> None:
-    with replacing(folder / CURVE) as partial:
-        pyarrow.csv.write_csv(pa.Table.from_pylist(curve), partial)
+    with replacing(folder / CURVE) as partial, partial.open("wb") as file:
+        pyarrow.csv.write_csv(pa.Table.from_pylist(curve), file)
 
 
 def read_run(folder: Path) -> Run:
@@ -115,8 +191,10 @@ def list_runs(workspace: Workspace) -> list[Run]:
 
 
 def load_run(run: PathLike, workspace: PathLike | None = None) -> Run:
-    """A run by its folder, or by its name in the workspace."""
-    runs = Workspace(workspace).runs
+    """A run by its folder, by its name in the workspace, or by any result that stands for one run."""
+    if not isinstance(run, str | os.PathLike):
+        raise UserError(f"A {type(run).__name__} is not a run. Give a run's folder or name, or what training returned.")
+    runs, run = Workspace(workspace).runs, os.fspath(run)
     for folder in (user_path(run), runs / run):
         if (folder / RECORD).exists():
             return read_run(folder)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from tmask_cache.runs.record import now
-from tmask_cache.runs.stored import Record, Value
+from tmask_cache.system.records import Record, Value
 from tmask_cache.workspace import Workspace
 
 

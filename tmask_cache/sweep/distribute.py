@@ -1,87 +1,62 @@
 """Planned runs on whichever workers the user chose."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from tmask_cache.errors import UserError
 from tmask_cache.parallel.worker import Worker
-from tmask_cache.parallel.workers import WorkerError, Workers, own_device
-from tmask_cache.probes.catalogue import probe_class
+from tmask_cache.parallel.workers import WorkerError, Workers, open_device
+from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import CHECKPOINT, PREDICTIONS, RECORD, Run, read_run
 from tmask_cache.runs.thresholds import Threshold
-from tmask_cache.settings import Compute, ProbeSettings
 from tmask_cache.system.progress import progress
-from tmask_cache.train.execution import execute, finished, sharing_batches
-from tmask_cache.train.planning import Planned, Planner
+from tmask_cache.system.tensors import read_note
+from tmask_cache.train.execution import execute, possible
+from tmask_cache.train.plan import Plan
+from tmask_cache.train.planner import Planner
+from tmask_cache.train.probe_plan import ProbePlan
+from tmask_cache.transdarc.plan import CalibrationPlan
+from tmask_cache.transdarc.probe_base import ProbeBase
+from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
 
 _CHANGED = "The manifest, the cache or the probe's code has changed since the sweep began. Run the sweep again."
 
 
-def planning_device(compute: Compute) -> torch.device:
-    """For resolving `auto` precision only: with `slurm` it may be a GPU that this machine lacks."""
-    return Workers(compute).planning_device
-
-
-def execute_anywhere(plans: Sequence[Planned], compute: Compute) -> list[Run]:
-    workers = Workers(compute)
+def execute_anywhere(
+    plans: Sequence[Plan], workspace: Workspace, workers: Workers, memory_gb: float | None
+) -> list[Run]:
+    """A plan's base comes before it in `plans`."""
     if workers.in_this_process:
-        return execute(plans, workers.planning_device, compute.memory_gb)
-    if pending := [plan for plan in {plan.folder: plan for plan in plans}.values() if not finished(plan)]:
-        workspace = pending[0].data.workspace
-        hands = deal(sharing_batches(pending), workers.count(len(pending)))
+        return execute(plans, workers.planning_device, memory_gb)
+    if pending := [plan for plan in possible(plans) if not plan.finished()]:
+        probes = [plan for plan in plans if isinstance(plan, ProbePlan)]
         given = {
             "workspace": str(workspace.root),
-            "hands": [[describe(plan) for plan in hand] for hand in hands],
-            "thresholds": {p.threshold.name: p.threshold.model_dump(mode="json") for p in pending if p.threshold},
+            "plans": [describe(plan) for plan in plans],
+            "thresholds": {p.threshold.name: p.threshold.model_dump(mode="json") for p in probes if p.threshold},
+            "workers": workers.count(len(pending)),
         }
         folder, epochs = workers.job_folder(workspace, "sweep"), SavedEpochs(pending)
         with progress(f"Training {len(pending):,} runs on {workers}", epochs.left, "epochs") as advance:
             workers.run(folder, train_share, given, len(pending), epochs.gained, advance)
-        if unfinished := [plan for plan in pending if not finished(plan)]:
+        if unfinished := [plan for plan in possible(pending) if not plan.finished()]:
             raise WorkerError(f"The workers did not finish {unfinished[0].folder.name} as it was planned. {_CHANGED}")
-    return [read_run(plan.folder) for plan in plans]
-
-
-def _cost(plan: Planned) -> float:
-    """A run's time, roughly and in no unit. A poor guess only means that more is left for others to sweep up."""
-    kind, settings = probe_class(plan.settings.probe), plan.settings
-    if kind.attends_between_tokens:
-        per_clip = 10.0 if settings.train_queries else 50.0
-    else:
-        per_clip = 1.0 if kind.reads_patches else 0.1
-    return per_clip * settings.epochs * len(plan.data.train.clips)
-
-
-def deal(groups: Sequence[Sequence[Planned]], workers: int) -> list[list[Planned]]:
-    """Cut the line of all runs into hands of about equal cost. So at most `workers - 1` cuts fall inside a group."""
-    line = [plan for group in groups for plan in group]
-    costs, hands, start = [_cost(plan) for plan in line], [], 0
-    for others in reversed(range(workers)):
-        end, lacking = start, sum(costs[start:]) / (others + 1)
-        while end < len(line) and (end == start or (end < len(line) - others and costs[end] < 2 * lacking)):
-            lacking -= costs[end]
-            end += 1
-        hands.append(line[start:end])
-        start = end
-    return hands
+    return [read_run(plan.folder) for plan in possible(plans)]
 
 
 class SavedEpochs:
     """The epochs of some runs that are on disk. A run's scoring counts as its last epoch."""
 
-    def __init__(self, plans: Sequence[Planned]) -> None:
+    def __init__(self, plans: Sequence[Plan]) -> None:
         self._open = list(plans)
         self._epochs = {plan.folder: 0 for plan in plans}
         self._stamps: dict[Path, list[int]] = {}
         self._at_start = self._count()
-        self.left = sum(plan.settings.epochs for plan in plans) - self._at_start
+        self.left = sum(plan.recipe.epochs for plan in plans) - self._at_start
 
     def gained(self) -> int:
         return self._count() - self._at_start
@@ -92,67 +67,59 @@ class SavedEpochs:
                 self._epochs[plan.folder] = max(self._epochs[plan.folder], self._read(plan))
             except (FileNotFoundError, SafetensorError):
                 continue  # Not begun, or its worker is about to remove or replace the checkpoint.
-        self._open = [plan for plan in self._open if self._epochs[plan.folder] < plan.settings.epochs]
+        self._open = [plan for plan in self._open if self._epochs[plan.folder] < plan.recipe.epochs]
         return sum(self._epochs.values())
 
-    def _read(self, plan: Planned) -> int:
+    def _read(self, plan: Plan) -> int:
         files = [file for name in (CHECKPOINT, RECORD, PREDICTIONS) if (file := plan.folder / name).exists()]
         stamps = [file.stat().st_mtime_ns for file in files]
         if stamps == self._stamps.get(plan.folder, []):
             return 0
         self._stamps[plan.folder] = stamps
         if plan.folder / RECORD in files:
-            return plan.settings.epochs - (not finished(plan))
-        with safe_open(plan.folder / CHECKPOINT, "np") as file:
-            return min(len(json.loads(file.metadata()["progress"])["curve"]), plan.settings.epochs - 1)
+            return plan.recipe.epochs - (not plan.finished())
+        return min(len(read_note(plan.folder / CHECKPOINT, "progress")["curve"]), plan.recipe.epochs - 1)
 
 
-def describe(plan: Planned) -> dict[str, Any]:
+def describe(plan: Plan) -> dict[str, Any]:
     """A plan as JSON, for `rebuild`."""
-    if plan.settings.probe.startswith("__main__:"):
-        raise UserError(
-            f"Workers cannot import the probe {plan.settings.probe}, which is defined in the running script or "
-            "notebook. Move the class to a module of its own, or train on one device."
-        )
-    return {
-        "run": plan.folder.name,
-        "settings": plan.settings.model_dump(mode="json"),
+    for name in (plan.identity.probe, plan.identity.mask):
+        if name.startswith("__main__:"):
+            raise UserError(
+                f"Workers cannot import {name}, which is defined in the running script or notebook. Move it to a "
+                "module of its own, or train on one device."
+            )
+    described = {"run": plan.folder.name, "identity": plan.identity.model_dump(mode="json")}
+    if not isinstance(plan, ProbePlan):
+        return described | {"base": plan.base and plan.base.folder.name}
+    return described | {
         "cache": str(plan.data.cache.path),
         "tau": plan.tau,
-        "threshold": plan.threshold.name if plan.threshold else None,
+        "threshold": plan.threshold and plan.threshold.name,
     }
 
 
-def rebuild(described: dict[str, Any], thresholds: dict[str, Any], planner: Planner) -> Planned:
-    """The same plan in another process. Nothing is resolved again, so a threshold fitted meanwhile has no effect."""
-    settings = ProbeSettings(**described["settings"])
-    data = planner.data(settings.changed(cache=described["cache"]))
-    threshold = Threshold.model_validate(thresholds[described["threshold"]]) if described["threshold"] else None
-    plan = Planned(settings, data, data.scored("test", settings.test_view), described["tau"], threshold)
-    if plan.folder.name != described["run"]:
-        raise UserError(f"The run {described['run']} would now be {plan.folder.name}. {_CHANGED}")
-    return plan
-
-
-def _in_hand(plan: Planned) -> bool:
-    try:
-        with FileLock(plan.folder / ".lock", blocking=False):
-            return False
-    except Timeout:
-        return True
+def rebuild(plans: Sequence[dict[str, Any]], thresholds: dict[str, Any], planner: Planner) -> list[Plan]:
+    """The same plans in another process. Nothing is resolved again, so a threshold fitted meanwhile has no effect."""
+    rebuilt: dict[str, Any] = {}
+    for described in plans:
+        identity, name = RunIdentity(**described["identity"]), described["run"]
+        if "base" in described:
+            rebuilt[name] = CalibrationPlan(
+                ProbeBase(rebuilt[described["base"]]), CalibrationSettings.of(identity), planner.device
+            )
+        else:
+            data = planner.data(identity.changed(cache=described["cache"], layer=None))
+            threshold = described["threshold"] and Threshold.model_validate(thresholds[described["threshold"]])
+            rebuilt[name] = ProbePlan(identity, data, described["tau"], threshold)
+        if rebuilt[name].folder.name != name:
+            raise UserError(f"The run {name} would now be {rebuilt[name].folder.name}. {_CHANGED}")
+    return list(rebuilt.values())
 
 
 def train_share(
-    worker: Worker, workspace: str, hands: list[list[dict[str, Any]]], thresholds: dict[str, Any]
+    worker: Worker, workspace: str, plans: list[dict[str, Any]], thresholds: dict[str, Any], workers: int
 ) -> dict[str, Any]:
-    device = own_device(worker)
-    planner = Planner(Workspace(workspace), device)
-    own, *others = (
-        [rebuild(described, thresholds, planner) for described in hand]
-        for hand in hands[worker.number :] + hands[: worker.number]
-    )
-    # Others' runs are taken a piece at a time and from the far end, so that a worker that starts late still has work.
-    for piece in [*sharing_batches(own), *(piece for hand in others for piece in reversed(sharing_batches(hand)))]:
-        execute([plan for plan in piece if not _in_hand(plan)], device, worker.memory_gb)
-    execute([plan for hand in (own, *others) for plan in hand], device, worker.memory_gb)
+    planner = Planner(Workspace(workspace), open_device(worker))
+    execute(rebuild(plans, thresholds, planner), planner.device, worker.memory_gb, worker.number, workers)
     return {}

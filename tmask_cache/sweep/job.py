@@ -1,59 +1,85 @@
 """`sweep`: all the runs of a pipeline."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from tmask_cache.cache.choice import NotExtracted
-from tmask_cache.parallel.cluster import Cluster
+from tmask_cache.errors import UserError
+from tmask_cache.parallel.workers import Workers
+from tmask_cache.probes.catalogue import named_class
+from tmask_cache.runs.choice import choose_on_validation
+from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.metrics import Scores
 from tmask_cache.runs.predictions import Results
-from tmask_cache.runs.selection import choose_on_validation
 from tmask_cache.settings import Compute, ProbeSettings
-from tmask_cache.sweep.distribute import execute_anywhere, planning_device
-from tmask_cache.sweep.pipeline import Pipeline
+from tmask_cache.sweep.distribute import execute_anywhere
+from tmask_cache.sweep.pipeline import PipelineLike, read_pipelines
 from tmask_cache.system.files import PathLike
+from tmask_cache.system.plugins import takes_option
 from tmask_cache.system.progress import log
-from tmask_cache.train.execution import finished
-from tmask_cache.train.planning import Planned, Planner
+from tmask_cache.system.records import brief, result
+from tmask_cache.tmask.rules import NO_MASK, named_rule
+from tmask_cache.train.execution import possible
+from tmask_cache.train.plan import Plan
+from tmask_cache.train.planner import Planner
+from tmask_cache.train.probe_plan import ProbePlan
 from tmask_cache.train.thresholds import survey
-from tmask_cache.transdarc.job import resolve_for_probe
-from tmask_cache.transdarc.sweep_calibrations import PlannedCalibration, calibrate_all
+from tmask_cache.transdarc.plan import CalibrationPlan
+from tmask_cache.transdarc.probe_base import ProbeBase
 from tmask_cache.workspace import Workspace
 
 
-@dataclass(frozen=True)
+@result
 class SweepRun:
+    """It has a `Run`'s attributes of the same names, and serves wherever a run is taken."""
+
     settings: dict[str, Any]
     status: Literal["done", "reused", "diverged", "to train", "needs extraction"]
     run: Path | None = None
     chosen: bool = False
-    """Whether its learning rate, weight decay and threshold are its method's best on validation clips."""
+    """Whether its layer, learning rate, weight decay and threshold are its method's best on validation clips."""
     validation: Scores | None = None
     test: Results | None = None
 
+    @property
+    def folder(self) -> Path | None:
+        return self.run
 
-@dataclass(frozen=True)
-class Swept:
+    @property
+    def name(self) -> str | None:
+        return self.run.name if self.run else None
+
+    def __fspath__(self) -> str:
+        if self.run is None:
+            raise UserError("This run of the sweep needs extraction, and has not been trained.")
+        return str(self.run)
+
+    def __repr__(self) -> str:
+        return brief(self, {"name": self.name, "status": self.status, "chosen": self.chosen, "test": self.test}.items())
+
+
+class OfRuns:
+    """A result with `runs` stands for the one that was chosen on validation clips, where there is only one."""
+
+    runs: list[SweepRun]
+
+    def __fspath__(self) -> str:
+        if len(chosen := [run for run in self.runs if run.chosen]) != 1:
+            raise UserError(f"This sweep has {len(chosen):,} chosen runs, and one is needed. Give one of its `runs`.")
+        return os.fspath(chosen[0])
+
+
+@result
+class Swept(OfRuns):
     runs: list[SweepRun]
     missing: list[str]
     """What has to be extracted first, with the commands. Only a dry run returns any."""
 
 
-def sweep_settings(
-    pipelines: Sequence[Pipeline], planner: Planner, overrides: ProbeSettings | None, seeds: Sequence[int]
-) -> list[ProbeSettings]:
-    replaced = {name: [value] for name, value in (overrides.given() if overrides else {}).items()}
-    replaced |= {"seed": list(seeds)} if seeds else {}
-    return [settings for pipeline in pipelines for settings in pipeline.expand(planner.manifest, replaced)]
-
-
 def run_sweep(
-    pipeline: PathLike | Sequence[PathLike],
+    pipeline: PipelineLike | Sequence[PipelineLike],
     workspace: PathLike | None = None,
     compute: Compute | None = None,
     *,
@@ -62,74 +88,58 @@ def run_sweep(
     dry_run: bool = False,
 ) -> Swept:
     """Train and score every run of one or more pipelines. What `overrides` gives replaces the pipelines' values."""
-    compute = compute or Compute()
-    several = isinstance(pipeline, Sequence) and not isinstance(pipeline, str)
-    pipelines = [Pipeline.read(one) for one in (pipeline if several else [pipeline])]  # type: ignore[arg-type, union-attr]
-    device = planning_device(compute)
-    planner = Planner(Workspace(workspace), device, dry_run)
-    # Heads are trained in this process, which under Slurm is not where the GPUs are.
-    head_device = torch.device("cpu") if Cluster.of(compute).slurm else device
-
-    plans: dict[Path, Planned] = {}
-    calibrations: dict[Path, PlannedCalibration] = {}
-    blocked = []
-    missing: dict[str, None] = {}
-
-    @contextmanager
-    def unless_missing(settings: dict[str, Any]) -> Iterator[None]:
-        try:
-            yield
-        except NotExtracted as error:
-            blocked.append(SweepRun(settings, "needs extraction"))
-            missing[str(error)] = None
-
-    for own in pipelines:
-        asked = own.calibrations()
-        for settings in sweep_settings([own], planner, overrides, seeds):
-            plan, base = None, settings.model_dump(mode="json")
-            with unless_missing(base):
-                plan = planner.plan(settings)
-                plans.setdefault(plan.folder, plan)
-            for calibration in asked:
-                if plan is None:
-                    blocked.append(SweepRun(calibration.recorded(base), "needs extraction"))
-                    continue
-                base = plan.settings.model_dump(mode="json")
-                with unless_missing(calibration.recorded(base)):
-                    planned = PlannedCalibration(plan, resolve_for_probe(calibration, base, plan.data, head_device))
-                    calibrations.setdefault(planned.folder, planned)
-    reused = {folder for folder, plan in plans.items() if finished(plan)}
-    reused |= {folder for folder, planned in calibrations.items() if planned.finished()}
-    everything = {folder: plan.settings.model_dump(mode="json") for folder, plan in plans.items()}
-    everything |= {folder: planned.recorded for folder, planned in calibrations.items()}
+    compute, pipelines = compute or Compute(), read_pipelines(pipeline)
+    workers = Workers(compute)
+    planner = Planner(Workspace(workspace), workers.planning_device, dry_run)
+    plans: dict[Path, Plan] = {}
+    blocked, missing = [], dict[str, None]()
+    for read in pipelines:
+        calibrations = read.calibrations()
+        for settings in _with_fitting_options(read.expand(planner.manifest, overrides, seeds, planner.workspace)):
+            identity = RunIdentity(**settings.model_dump())
+            for calibration in (None, *calibrations):
+                try:
+                    base = planner.plan(settings)
+                    plan = CalibrationPlan(ProbeBase(base), calibration, planner.device) if calibration else base
+                    plans.setdefault(plan.folder, plan)
+                except NotExtracted as error:
+                    recorded = (calibration.applied_to(identity) if calibration else identity).recorded()
+                    blocked.append(SweepRun(recorded, "needs extraction"))
+                    missing[str(error)] = None
+    ordered = sorted(plans.values(), key=lambda plan: plan.base is not None)
+    reused = {plan.folder for plan in ordered if plan.finished()}
     if dry_run:
         listed = [
-            SweepRun(recorded, "reused" if folder in reused else "to train", folder)
-            for folder, recorded in everything.items()
+            SweepRun(p.identity.recorded(), "reused" if p.folder in reused else "to train", p.folder) for p in ordered
         ]
         return Swept(listed + blocked, list(missing))
     if missing:
         raise NotExtracted("\n".join(missing))
 
-    log.info(f"{len(everything):,} runs, of which {len(reused):,} are finished.")
-    runs = execute_anywhere(list(plans.values()), compute)
-    runs += calibrate_all(list(calibrations.values()), head_device, compute.memory_gb)
-    if any(pipeline.survey for pipeline in pipelines):
-        for plan in {plan.threshold.name: plan for plan in plans.values() if plan.threshold}.values():
-            if plan.threshold and not plan.threshold.convergence:
-                survey(plan.data, plan.threshold).write(plan.threshold.path(planner.workspace))
-    chosen = {run.folder for run in choose_on_validation(runs)}
-    return Swept(
-        [
-            SweepRun(
-                run.settings,
-                "reused" if run.folder in reused and run.status == "done" else run.status,
-                run.folder,
-                run.folder in chosen,
-                run.validation,
-                run.test,
-            )
-            for run in runs
-        ],
-        [],
-    )
+    log.info(f"{len(plans):,} runs, of which {len(reused):,} are finished.")
+    runs = execute_anywhere(ordered, planner.workspace, workers, compute.memory_gb)
+    if impossible := len(ordered) - len(possible(ordered)):
+        log.info(f"{impossible:,} calibrations are left out, because their probes diverged.")
+    if any(read.survey for read in pipelines):
+        for probe in {p.threshold.name: p for p in ordered if isinstance(p, ProbePlan) and p.threshold}.values():
+            if probe.threshold and not probe.threshold.convergence:
+                survey(probe.data, probe.threshold).write(probe.threshold.path(planner.workspace))
+    chosen = {run.folder for run in choose_on_validation(runs, across_layers=True)}
+    listed = []
+    for run in runs:
+        status: Any = "reused" if run.folder in reused and run.status == "done" else run.status
+        listed.append(SweepRun(run.settings, status, run.folder, run.folder in chosen, run.validation, run.test))
+    return Swept(listed, [])
+
+
+def _with_fitting_options(runs: list[ProbeSettings]) -> list[ProbeSettings]:
+    """Each probe and mask gets the options that it takes. One that none takes stays, and is refused in planning."""
+    takes = {
+        "probe_option": lambda run, name: takes_option(named_class(run.probe), 1, name),
+        "mask_option": lambda run, name: run.mask != NO_MASK and takes_option(named_rule(run.mask), 2, name),
+    }
+    for setting, taken in takes.items():
+        known = {name for run in runs for name in getattr(run, setting) if taken(run, name)}
+        kept = ({k: v for k, v in getattr(run, setting).items() if k not in known or taken(run, k)} for run in runs)
+        runs = [run.changed(**{setting: options}) for run, options in zip(runs, kept, strict=True)]
+    return runs

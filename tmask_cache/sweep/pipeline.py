@@ -1,26 +1,38 @@
 """A pipeline file: base settings, grids of values to cross with them, and calibrations of each run."""
 
+import contextlib
 import itertools
 import math
+import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from tmask_cache.cache.choice import NotExtracted, cached_layers
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import Manifest
-from tmask_cache.manifest.importers.driveact import CAMERAS
-from tmask_cache.settings import ProbeSettings
+from tmask_cache.settings import CacheChoice, ProbeSettings, parse_options
 from tmask_cache.system.files import PathLike, user_path
 from tmask_cache.system.progress import log
 from tmask_cache.transdarc.settings import CalibrationSettings
+from tmask_cache.workspace import Workspace
 
 MAX_RUNS = 10_000
 _KEYS = ("base", "grid", "calibrate", "survey")
-# Setting one of a pair replaces the other where it was set before.
-_RIVALS = {"tau": "delta", "delta": "tau", "cache": "backbone", "backbone": "cache"}
+_OPTIONS = ("probe_option", "mask_option")
+# A setting is dropped where one of its rivals is set after it.
+_RIVALS = {
+    "tau": {"delta"},
+    "delta": {"tau"},
+    "cache": {"backbone", "layer"},
+    "backbone": {"cache"},
+    "layer": {"cache"},
+}
+
+PipelineLike = PathLike | Mapping[str, Any]
 
 
 def shipped_pipelines() -> dict[str, Path]:
@@ -29,12 +41,12 @@ def shipped_pipelines() -> dict[str, Path]:
 
 
 def _layered(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    return {**{name: value for name, value in under.items() if _RIVALS.get(name) not in over}, **over}
+    return {**{name: value for name, value in under.items() if not _RIVALS.get(name, set()) & over.keys()}, **over}
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    path: Path
+    source: str
     base: dict[str, Any]
     grids: list[dict[str, Any]]
     survey: bool
@@ -43,8 +55,10 @@ class Pipeline:
     """Grids of TransDARC's settings. Each combination is applied to each trained run."""
 
     @classmethod
-    def read(cls, pipeline: PathLike) -> "Pipeline":
-        """A file, or the name of a shipped pipeline."""
+    def read(cls, pipeline: PipelineLike) -> "Pipeline":
+        """A file, the name of a shipped pipeline, or what a file would hold."""
+        if isinstance(pipeline, Mapping):
+            return cls._checked("the pipeline", pipeline)
         path, shipped = user_path(pipeline), shipped_pipelines()
         if not path.is_file():
             name = str(pipeline).removeprefix("pipelines/").removesuffix(".toml")
@@ -54,9 +68,12 @@ class Pipeline:
                 )
             path = shipped[name]
         try:
-            content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            return cls._checked(str(path), tomllib.loads(path.read_text(encoding="utf-8-sig")))
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise UserError(f"{path} is not TOML in UTF-8: {error}.") from None
+
+    @classmethod
+    def _checked(cls, path: str, content: Mapping[str, Any]) -> "Pipeline":
         if not content:
             raise UserError(f'{path} has no settings. Put some under [base] or [grid], as in probe = "attn".')
         if unknown := [key for key in content if key not in _KEYS]:
@@ -71,52 +88,95 @@ class Pipeline:
             )
         return cls(path, base, grids, survey, calibrate)
 
-    def expand(self, manifest: Manifest, overrides: Mapping[str, list[Any]]) -> list[ProbeSettings]:
-        """Every combination of each grid. An override replaces that setting's values in all of them."""
-        base = {name: [value] for name, value in self.base.items()}
-        axes = [_layered(_layered(base, _axes(grid)), overrides) for grid in self.grids]
+    def expand(
+        self,
+        manifest: Manifest,
+        overrides: ProbeSettings | None = None,
+        seeds: Sequence[int] = (),
+        workspace: Workspace | None = None,
+    ) -> list[ProbeSettings]:
+        """Every combination of each grid. What `overrides` gives replaces that setting's values in all of them."""
+        replaced = _fixed(overrides.given() if overrides else {}) | ({"seed": list(seeds)} if seeds else {})
+        axes = [_layered(_layered(_fixed(self.base), _axes(grid)), replaced) for grid in self.grids]
         combinations = self._combinations(axes, runs_each=1 + len(self.calibrations()))
         try:
-            expanded = [ProbeSettings(**own) for values in combinations for own in _each_split(values, manifest)]
+            every = (spelt for values in combinations for spelt in _spelt_out(_nested(values), manifest, workspace))
+            return _on_imported_views([ProbeSettings(**values) for values in every], manifest)
         except UserError as error:
-            raise UserError(f"In {self.path}: {error}") from None
-        return _on_imported_sensors(expanded, manifest)
+            raise UserError(f"In {self.source}: {error}") from None
 
     def calibrations(self) -> list[CalibrationSettings]:
         combinations = self._combinations([_axes(grid) for grid in self.calibrate])
         try:
             return [CalibrationSettings(**values) for values in combinations]
         except UserError as error:
-            raise UserError(f"In {self.path}, under [calibrate]: {error}") from None
+            raise UserError(f"In {self.source}, under [calibrate]: {error}") from None
 
     def _combinations(self, grids: list[dict[str, list[Any]]], runs_each: int = 1) -> list[dict[str, Any]]:
         if empty := [name for grid in grids for name, values in grid.items() if not values]:
-            raise UserError(f"In {self.path}, {empty[0]} is an empty list, so nothing would run. Give it a value.")
+            raise UserError(f"In {self.source}, {empty[0]} is an empty list, so nothing would run. Give it a value.")
         if (count := runs_each * sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_RUNS:
-            raise UserError(f"{self.path} asks for {count:,} runs, and the limit is {MAX_RUNS:,}. Split it up.")
+            raise UserError(f"{self.source} asks for {count:,} runs, and the limit is {MAX_RUNS:,}. Split it up.")
         return [dict(zip(grid, values, strict=True)) for grid in grids for values in itertools.product(*grid.values())]
 
 
+def read_pipelines(pipelines: PipelineLike | Sequence[PipelineLike]) -> list[Pipeline]:
+    several = [pipelines] if isinstance(pipelines, str | os.PathLike | Mapping) else pipelines
+    return [Pipeline.read(pipeline) for pipeline in several]
+
+
+def expand_pipelines(
+    pipelines: Sequence[PipelineLike], manifest: Manifest, overrides: ProbeSettings | None, seeds: Sequence[int]
+) -> list[ProbeSettings]:
+    """The distinct runs, before there is a cache."""
+    runs = (run for pipeline in read_pipelines(pipelines) for run in pipeline.expand(manifest, overrides, seeds))
+    return list({run.model_dump_json(): run for run in runs}.values())
+
+
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _flat(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A table of options as settings such as `mask_option.k`, so that each can be swept or replaced by itself."""
+    tables = {name: options for name in _OPTIONS if isinstance(options := table.get(name), Mapping)}
+    flat = {f"{name}.{key}": value for name, options in tables.items() for key, value in options.items()}
+    return {name: value for name, value in table.items() if name not in tables} | flat
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {name: parse_options(value) if name in _OPTIONS else value for name, value in values.items()}
+    for name in values:
+        table, dot, key = name.partition(".")
+        if dot and isinstance(nested.get(table, {}), dict):
+            nested[table] = {**nested.get(table, {}), key: nested.pop(name)}
+    return nested
+
+
+def _fixed(table: Mapping[str, Any]) -> dict[str, list[Any]]:
+    return {name: [value] for name, value in _flat(table).items()}
 
 
 def _axes(grid: Mapping[str, Any]) -> dict[str, list[Any]]:
-    return {name: _listed(values) for name, values in grid.items()}
+    return {name: _listed(values) for name, values in _flat(grid).items()}
 
 
-def _on_imported_sensors(runs: list[ProbeSettings], manifest: Manifest) -> list[ProbeSettings]:
-    """Each of Drive&Act's sensors is a download of its own. A name that is no sensor's stays, and is refused later."""
-    absent = [camera.view for camera in CAMERAS if manifest.kind == "driveact" and camera.view not in manifest.views]
-    if skipped := [view for view in absent if any(view in run.test_view for run in runs)]:
+def _on_imported_views(runs: list[ProbeSettings], manifest: Manifest) -> list[ProbeSettings]:
+    """A dataset's views may be downloads of their own. A name that is none of them stays, and is refused later."""
+    if skipped := [view for view in manifest.absent_views if any(view in run.test_view for run in runs)]:
         log.info(f"Skipping {', '.join(skipped)}: not imported.")
-    kept = [tuple(view for view in run.test_view if view not in absent) for run in runs]
+    kept = [tuple(view for view in run.test_view if view not in skipped) for run in runs]
     return [run.changed(test_view=views) if views else run for run, views in zip(runs, kept, strict=True)]
 
 
-def _each_split(values: dict[str, Any], manifest: Manifest) -> Iterator[dict[str, Any]]:
-    if values.get("split") != "all":
-        yield values
-        return
-    for split in manifest.splits(manifest.resolve(values.get("task"), None)[0]):
-        yield {**values, "split": split}
+def _spelt_out(values: dict[str, Any], manifest: Manifest, workspace: Workspace | None) -> Iterator[dict[str, Any]]:
+    """`all` stands for every split of the task, and for every layer that has a cache."""
+    every: dict[str, Sequence[int | None]] = {}
+    if values.get("split") == "all":
+        every["split"] = manifest.splits(manifest.resolve(values.get("task"), None)[0])
+    if values.get("layer") == "all":
+        every["layer"] = [None]
+        with contextlib.suppress(NotExtracted):  # Planning says what to extract.
+            choice = CacheChoice(**{name: values.get(name) for name in ("cache", "backbone")})
+            every["layer"] = cached_layers(workspace, choice) if workspace else [None]
+    return (values | dict(zip(every, chosen, strict=True)) for chosen in itertools.product(*every.values()))

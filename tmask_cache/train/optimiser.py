@@ -1,10 +1,13 @@
-"""AdamW with warm-up and cosine decay."""
+"""AdamW with warm-up and cosine decay, for one model's weights or a stack's."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim.adamw import adamw
 
+STATE = ("mean", "square", "step")
 _WARM_UP_SHARE = 0.1
 
 
@@ -16,45 +19,72 @@ def schedule(update: int, updates: int) -> float:
     return 0.5 * (1 + math.cos(math.pi * (update + 1 - warm) / (updates + 1 - warm)))
 
 
-class AdamW:
-    """PyTorch's fused kernel, called directly: `torch.optim` takes longer per update than a linear probe's whole step.
+def fresh_state(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        f"{name}.{part}": torch.zeros((), device=weight.device) if part == "step" else torch.zeros_like(weight)
+        for name, weight in weights.items()
+        for part in STATE
+    }
 
-    Only weight matrices decay.
+
+class AdamW:
+    """Through `torch.optim`'s function: its class takes longer for an update than a linear probe's whole step.
+
+    `rates` and `decays` have a value for each model of a stack. Only the weights named in `decaying` decay.
     """
 
-    def __init__(self, module: nn.Module, weight_decay: float) -> None:
-        self._parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self._decay = {
-            n: weight_decay if p.ndim > 1 and n.endswith("weight") else 0.0 for n, p in self._parameters.items()
-        }
-        self.state: dict[str, Tensor] = {}
-        for name, parameter in self._parameters.items():
-            self.state |= {f"{name}.{moment}": torch.zeros_like(parameter) for moment in ("mean", "square")}
-        self._updates = self.state["updates"] = torch.zeros((), device=next(module.parameters()).device)
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        state: Mapping[str, Tensor],
+        decaying: set[str],
+        rates: Sequence[float],
+        decays: Sequence[float],
+    ) -> None:
+        self._weights, self._state, self._decaying = weights, state, decaying
+        self._rate, self._decay = rates[0], decays[0]
+        self._moves: dict[str, Tensor] = {}
+        if len(set(zip(rates, decays, strict=True))) > 1:
+            self._moves = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+            self._rates, self._decays = torch.tensor([rates, decays]).to(next(iter(weights.values())).device)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        self._updates += 1
-        for decay in set(self._decay.values()):
-            group = {n: p for n, p in self._parameters.items() if self._decay[n] == decay and p.grad is not None}
-            if group:
-                torch._fused_adamw_(
-                    list(group.values()),
-                    [parameter.grad for parameter in group.values()],  # type: ignore[misc]
-                    [self.state[f"{name}.mean"] for name in group],
-                    [self.state[f"{name}.square"] for name in group],
-                    [],
-                    [self._updates] * len(group),
-                    lr=lr,
-                    beta1=0.9,
-                    beta2=0.999,
-                    weight_decay=decay,
-                    eps=1e-8,
-                    amsgrad=False,
-                    maximize=False,
-                )
+    def step(self, share: float) -> None:
+        names = [name for name, weight in self._weights.items() if weight.grad is not None]
+        if self._moves:
+            # The kernel takes one rate. At a rate and a decay of 1 it leaves Adam's bare move, which each model scales.
+            self._update(self._moves, names, 1.0, 1.0)
+            rates = share * self._rates
+            kept = 1 - rates * self._decays
+            for name in names:
+                weight, by_model = self._weights[name], (-1, *[1] * (self._weights[name].ndim - 1))
+                if name in self._decaying:
+                    weight.mul_(kept.view(by_model))
+                weight.addcmul_(self._moves[name], rates.view(by_model))
+        else:
+            self._update(self._weights, [n for n in names if n in self._decaying], share * self._rate, self._decay)
+            self._update(self._weights, [n for n in names if n not in self._decaying], share * self._rate, 0.0)
         self.forget_gradients()
 
     def forget_gradients(self) -> None:
-        for parameter in self._parameters.values():
-            parameter.grad = None
+        for weight in self._weights.values():
+            weight.grad = None
+
+    def _update(self, targets: Mapping[str, Tensor], names: list[str], lr: float, weight_decay: float) -> None:
+        means, squares, steps = ([self._state[f"{name}.{part}"] for name in names] for part in STATE)
+        adamw(
+            [targets[name] for name in names],
+            [self._weights[name].grad for name in names],  # type: ignore[misc]
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )

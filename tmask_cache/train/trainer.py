@@ -1,136 +1,167 @@
-"""One trainer for 1..n probes that share their batches.
+"""One trainer for any models that share their batches.
 
-Every random draw follows from the seed and the epoch. So a probe sees the same batches alone, in a sweep, or
+Every random draw follows from the seed and the epoch. So a model sees the same batches alone, in a sweep, or
 resumed from a checkpoint.
 """
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
-from tmask_cache.data.batches import Batch, Batches, Windows
-from tmask_cache.data.clip_set import ClipSet
+from tmask_cache.data.windows import Batch, Source, Windows
 from tmask_cache.system.hardware import to_device
-from tmask_cache.system.progress import log, progress
-from tmask_cache.train.heads import TOKENS_PER_PASS, masks_of, passes
+from tmask_cache.system.progress import progress
 from tmask_cache.train.inference import infer
 from tmask_cache.train.learner import Learner
-from tmask_cache.train.optimiser import schedule
+from tmask_cache.train.memory import Pace
+from tmask_cache.train.model import Group, Masks, Model, Stack, group_models, stack_in_place
+from tmask_cache.train.optimiser import AdamW, schedule
 
 CHECKPOINT_SECONDS = 10.0
 _TRAINING_PER_CHECKPOINT_TIME = 30
 
 
-def epoch_windows(clips: ClipSet, seed: int, epoch: int) -> Windows:
-    """Every clip once, shuffled, each with a random window of a random variant."""
-    random, pools = np.random.default_rng([seed, epoch]), clips.pools
-    order = random.permutation(len(clips))
-    starts = pools.firsts + random.integers(pools.sizes - pools.window + 1)
-    seeds = random.integers(2**32, size=len(clips))
-    starts += random.integers(len(clips.rows), size=len(clips)) * len(pools.frames)
-    return Windows(order, starts[order], seeds)
+@dataclass(frozen=True)
+class Lesson:
+    """What some models are trained on."""
+
+    training: Source
+    labels: np.ndarray
+    pace: Pace
+    validation: Source | None = None
+    validation_labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    hard_samples: Callable[[int], np.ndarray] | None = None
+    """Given an epoch that has just been trained, the clips that get one more pass."""
+
+
+class _Team:
+    """A group of models with its optimiser."""
+
+    def __init__(self, group: Group, learners: Sequence[Learner], device: torch.device) -> None:
+        self.group, self.learners = group, learners
+        state = learners[0].optimiser_state
+        if isinstance(group, Stack):
+            state = {name: stack_in_place([learner.optimiser_state[name] for learner in learners]) for name in state}
+            # All have taken equally many steps, which the optimiser counts once.
+            for name in (name for name in state if name.endswith(".step")):
+                state[name] = state[name][0]
+                for learner in learners:
+                    learner.optimiser_state[name] = state[name]
+        parameters = group.models[0].probe.named_parameters()
+        matrices = {name for name, parameter in parameters if parameter.ndim > 1 and name.endswith("weight")}
+        recipes = [learner.recipe for learner in learners]
+        self.optimiser = AdamW(
+            group.weights, state, matrices, [r.lr for r in recipes], [r.weight_decay for r in recipes]
+        )
+        priors = np.stack([learner.prior for learner in learners]).astype(np.float32)
+        self._priors = to_device(priors[:, None], device) if priors.any() else None
+
+    def learn(self, batch: Batch, labels: Tensor, masks: Masks, update_clips: int) -> list[Tensor]:
+        """Add the batch's share of the gradients. Returns the losses of each pass, [models, clips]."""
+        found = []
+        for clips, logits in self.group.passes(batch, self.group.keep(batch, masks), training=True):
+            logits = logits if self._priors is None else logits + self._priors
+            losses = F.cross_entropy(logits.mT, labels[clips].expand(len(logits), -1), reduction="none")
+            losses.backward(torch.full_like(losses, 1 / update_clips))
+            found.append(losses.detach())
+        return found
 
 
 class Trainer:
-    """The learners agree in seed, epochs and batch size. At most `clips_at_once` clips are in memory together."""
+    def __init__(self, learners: Sequence[Learner], lesson: Lesson, device: torch.device) -> None:
+        self._learners, self._lesson, self._device = learners, lesson, device
+        self._recipe = learners[0].recipe
+        self._active: Sequence[Learner] = ()
+        self._teams: list[_Team] = []
 
-    def __init__(
-        self,
-        learners: Sequence[Learner],
-        batches: Batches,
-        labels: np.ndarray,
-        clips_at_once: int,
-        device: torch.device,
-    ) -> None:
-        self._learners, self._batches, self._labels, self._device = learners, batches, labels, device
-        self._settings, self._clips_at_once = learners[0].settings, clips_at_once
-        self._tokens_per_pass = TOKENS_PER_PASS[device.type]
-
-    def fit(self, validation: Batches | None, validation_labels: np.ndarray) -> None:
-        """Train to the last epoch, and leave each probe with its best epoch's weights."""
-        settings, learners = self._settings, self._learners
-        first = min(len(learner.curve) for learner in learners)
+    def fit(self, what: str) -> None:
+        """Train to the last epoch, and leave each model with its best epoch's weights."""
+        lesson, epochs = self._lesson, self._recipe.epochs
+        first = min(len(learner.curve) for learner in self._learners)
         due = time.monotonic() + CHECKPOINT_SECONDS
-        what = f"Training {len(learners)} probes" if len(learners) > 1 else f"Training {settings.probe}"
-        with progress(what, (settings.epochs - first) * len(self._labels), "clips") as advance:
-            for epoch in range(first, settings.epochs):
-                active = [learner for learner in learners if len(learner.curve) == epoch and not learner.diverged]
+        with progress(f"Training {what}", (epochs - first) * len(lesson.labels), "clips") as advance:
+            for epoch in range(first, epochs):
+                active = [learner for learner in self._learners if len(learner.curve) == epoch and not learner.diverged]
                 if not active:
                     continue
-                losses = self.train_epoch(active, epoch, advance)
-                logits: list[np.ndarray | None] = [None] * len(active)
-                if validation:
-                    heads = [learner.head for learner in active]
-                    logits = [
-                        o.logits for o in infer(heads, validation, settings.seed, self._clips_at_once, middle_only=True)
-                    ]
-                for learner, loss, own in zip(active, losses, logits, strict=True):
-                    learner.end_epoch(loss, own, validation_labels)
+                entries = self.train_epoch(active, epoch, advance)
+                groups = [team.group for team in self._teams]
+                outputs = infer(groups, lesson.validation, lesson.pace, middle_only=True) if lesson.validation else {}
+                for learner in active:
+                    logits = outputs[learner.model].logits if outputs else None
+                    learner.end_epoch(entries[learner], logits, lesson.validation_labels)
                 if (began := time.monotonic()) >= due:
                     for learner in active:
                         learner.save_checkpoint()
                     ended = time.monotonic()
                     due = ended + max(CHECKPOINT_SECONDS, _TRAINING_PER_CHECKPOINT_TIME * (ended - began))
-        for learner in learners:
-            learner.head.probe.load_state_dict(learner.best)
+        for learner in self._learners:
+            learner.take_best()
 
-    def train_epoch(self, learners: Sequence[Learner], epoch: int, advance: Callable[[int], None]) -> list[float]:
-        """One pass over the clips. Returns each learner's mean loss."""
-        began, settings = time.perf_counter(), self._settings
-        updates = epoch_windows(self._batches.clips, settings.seed, epoch).split(settings.batch_size)
-        loads = [update.split(self._clips_at_once) for update in updates]
-        batches = self._batches.load(windows for update in loads for windows in update)
-        losses: list[list[torch.Tensor]] = [[] for _ in learners]
-        for learner in learners:
-            learner.head.probe.train()
-        for number, update in enumerate(updates):
-            for load in range(len(loads[number])):
-                windows, batch = next(batches)
-                self._accumulate(learners, windows, batch, len(update), losses, may_retry=load == 0)
-            share = schedule(epoch * len(updates) + number, settings.epochs * len(updates))
-            for learner in learners:
-                assert learner.settings.lr is not None
-                learner.optimiser.step(learner.settings.lr * share)
-            advance(len(update))
-        # The only wait for the device in an epoch.
-        means = [torch.stack(own).sum().item() / len(self._labels) for own in losses]
+    def train_epoch(
+        self, learners: Sequence[Learner], epoch: int, advance: Callable[[int], None] = lambda count: None
+    ) -> dict[Learner, dict[str, float]]:
+        """One pass over the clips. Returns each learner's line of its curve."""
+        began, recipe, lesson = time.perf_counter(), self._recipe, self._lesson
+        if learners != self._active:
+            of_model: dict[Model, Learner] = {learner.model: learner for learner in learners}
+            self._teams.clear()
+            for group in group_models(list(of_model), lesson.pace.scratch):
+                self._teams.append(_Team(group, [of_model[model] for model in group.models], self._device))
+            self._active = learners
+        windows = lesson.training.epoch(recipe.seed, epoch)
+        updates = windows.split(recipe.batch_size)
+        shares = [schedule(epoch * len(updates) + n, recipe.epochs * len(updates)) for n in range(len(updates))]
+        entries = {learner: {"train_loss": loss} for learner, loss in self._train(updates, shares, advance).items()}
+        if lesson.hard_samples:
+            hard = windows[np.isin(windows.clips, lesson.hard_samples(epoch))]
+            if updates := hard.split(recipe.batch_size):
+                self._train(updates, shares[:1] * len(updates), lambda count: None)
+            entries = {learner: entry | {"hard_samples": len(hard)} for learner, entry in entries.items()}
         for learner in learners:
             learner.seconds += time.perf_counter() - began
-        return means
+        return entries
 
-    def _accumulate(
-        self,
-        learners: Sequence[Learner],
-        windows: Windows,
-        batch: Batch,
-        update_clips: int,
-        losses: list[list[torch.Tensor]],
-        may_retry: bool,
-    ) -> None:
-        heads = [learner.head for learner in learners]
-        labels, masks = to_device(self._labels[windows.clips], self._device), masks_of(heads, batch)
+    def _train(
+        self, updates: list[Windows], shares: list[float], advance: Callable[[int], None]
+    ) -> dict[Learner, float]:
+        """Each learner's mean loss. `shares` are those of the peak learning rate."""
+        teams, lesson = self._teams, self._lesson
+        losses: list[list[list[Tensor]]] = []
+        for learner in self._active:
+            learner.model.probe.train()
 
-        # A function, so that a failed attempt's graph is freed with its variables before the next one begins.
-        def attempt() -> list[tuple[int, torch.Tensor]]:
-            found = []
-            for results in passes(heads, batch, masks, self._tokens_per_pass):
-                own = [learners[number].loss(embeddings, labels[clips]) for number, clips, embeddings in results]
-                (sum(own[1:], own[0]) / update_clips).backward()
-                found += [(number, loss.detach()) for (number, _, _), loss in zip(results, own, strict=True)]
-            return found
+        def train_the_rest() -> None:
+            for team in teams:
+                team.optimiser.forget_gradients()
+            loads = [update.split(lesson.pace.clips_at_once) for update in updates[len(losses) :]]
+            with closing(lesson.training.load([windows for pieces in loads for windows in pieces])) as batches:
+                for pieces in loads:
+                    count, found = len(updates[len(losses)]), [list[Tensor]() for _ in teams]
+                    for windows, batch in zip(pieces, batches, strict=False):
+                        labels, masks = to_device(lesson.labels[windows.clips], self._device), Masks()
+                        for team, so_far in zip(teams, found, strict=True):
+                            so_far += team.learn(batch, labels, masks, count)
+                    for team in teams:
+                        team.optimiser.step(shares[len(losses)])
+                    losses.append(found)
+                    advance(count)
+                next(batches, None)  # A source that is closed before its end gives up its buffers.
 
-        while True:
-            try:
-                found = attempt()
-                break
-            except torch.OutOfMemoryError:
-                if not may_retry or self._tokens_per_pass < 2:
-                    raise
-                self._tokens_per_pass //= 2
-                log.info(f"The device ran out of memory. Going on with {self._tokens_per_pass:,} tokens at a time.")
-                for learner in learners:
-                    learner.optimiser.forget_gradients()
-        for number, loss in found:
-            losses[number].append(loss)
+        lesson.pace.persist(train_the_rest)
+        # The only wait for the device in an epoch.
+        means = (
+            torch.cat([loss for update in of_team for loss in update], 1).mean(1)
+            for of_team in zip(*losses, strict=True)
+        )
+        return {
+            learner: loss
+            for team, mean in zip(teams, means, strict=True)
+            for learner, loss in zip(team.learners, mean.tolist(), strict=True)
+        }

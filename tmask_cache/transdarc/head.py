@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from tmask_cache.probes.base import Clips, Probe
+from tmask_cache.runs.record import Run
+from tmask_cache.system.plugins import seeded
+from tmask_cache.transdarc.settings import CalibrationSettings
+
 WIDTH = 256
-_ROWS_AT_ONCE = 4096
 
 
 class ChannelGate(nn.Module):
@@ -42,9 +46,27 @@ class CalibratedClassifier(nn.Module):
     def forward(self, embeddings: Tensor) -> Tensor:
         return self.layers((embeddings - self.centre).div_(self.scale)).float()
 
-    @torch.no_grad()
-    def logits(self, embeddings: Tensor) -> Tensor:
-        """For any number of embeddings, without dropout, on the device where they are."""
-        self.eval()
-        pieces = [self(rows.to(self.centre.device)) for rows in embeddings.split(_ROWS_AT_ONCE)]
-        return torch.cat(pieces).to(embeddings.device)
+
+class HeadProbe(Probe):
+    """The head as a model for the trainer. Its input is the embedding."""
+
+    reads_patches = False
+
+    def __init__(self, classifier: CalibratedClassifier) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def embed(self, clips: Clips) -> Tensor:
+        return clips.tokens
+
+
+def stored_classifier(run: Run, weights: dict[str, Tensor]) -> CalibratedClassifier:
+    mine = {
+        name.removeprefix("classifier."): value for name, value in weights.items() if name.startswith("classifier.")
+    }
+    with seeded(0, torch.device("cpu")):
+        classifier = CalibratedClassifier(
+            len(mine["centre"]), len(run.classes), CalibrationSettings.of(run.identity).head
+        )
+    classifier.load_state_dict(mine)
+    return classifier

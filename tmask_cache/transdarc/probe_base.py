@@ -2,21 +2,19 @@
 
 import contextlib
 import hashlib
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tmask_cache.data.clips import Data
-from tmask_cache.errors import UserError
-from tmask_cache.runs.metrics import label_numbers
-from tmask_cache.runs.record import PREDICTIONS, WEIGHTS, Run
+from tmask_cache.runs.record import WEIGHTS, Run, read_run
 from tmask_cache.system.memory import Budget
-from tmask_cache.train.learner import save_tensors
-from tmask_cache.train.scoring import apply_heads, load_head, score_runs
+from tmask_cache.system.tensors import DamagedFile, load_tensors, save_tensors
+from tmask_cache.train.loading import load_probe, load_weights
+from tmask_cache.train.probe_plan import ProbePlan
+from tmask_cache.train.scoring import apply_models
 from tmask_cache.transdarc.settings import MAX_VARIANTS
 
 
@@ -29,50 +27,49 @@ def cached_variants(data: Data, flip: bool) -> int:
     return count
 
 
-def weights_digest(run: Run) -> str:
-    return hashlib.sha256((run.folder / WEIGHTS).read_bytes()).hexdigest()[:16]
-
-
 class ProbeBase:
-    """A trained probe. Its run has the validation and test embeddings, and keeps the training ones once computed."""
+    """Its run has the validation and test embeddings, and keeps the training ones once they are computed."""
 
-    def __init__(self, run: Run, data: Data, budget: Budget) -> None:
-        self._data, self._room, self._head = data, budget, load_head(run, budget.device)
-        test = data.scored("test", run.settings["test_view"])
-        current = run.test_data == test.digest and run.manifest.items() <= data.view_digests.items()
-        if not current or not (run.folder / PREDICTIONS).exists():
-            (run,) = score_runs([run], [self._head], data, test, budget)
-        if run.status == "diverged":
-            raise UserError(f"The run {run.name} gives logits that are not finite. It is now marked as diverged.")
-        self.run, self.workspace = run, data.workspace
-        self.name: str | None = run.name
-        self.digest = weights_digest(run)
-        self.labels = label_numbers(data.train.clips.labels, run.classes)
-        self.weights = {k: v for k, v in self._head.probe.state_dict().items() if not k.startswith("classifier.")}
-        self.parameters = sum(p.numel() for name, p in self._head.probe.named_parameters() if name in self.weights)
-        self.left_out, self.skipped_views = test.left_out, test.skipped_views
+    def __init__(self, plan: ProbePlan) -> None:
+        self.plan, self.identity, self.workspace = plan, plan.identity, plan.data.workspace
+        self.name = plan.folder.name
+        self.labels = plan.data.labels(plan.data.train.clips)
 
-    @cached_property
+    @property
+    def run(self) -> Run:
+        return read_run(self.plan.folder)
+
+    @property
+    def digest(self) -> str:
+        with self.run.reading(WEIGHTS) as path:
+            return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: value for name, value in load_weights(self.run).items() if not name.startswith("classifier.")}
+
     def scored(self) -> pa.Table | None:
         """The validation and test clips, with an `embedding` column."""
         return self.run.predictions() if self.run.validation or self.run.test else None
 
-    def training(self, variants: int, flip: bool) -> Tensor:
+    def variants(self, asked: int | None, flip: bool) -> int:
+        if asked:
+            self.plan.data.augmented(asked, flip)
+        return cached_variants(self.plan.data, flip) if asked is None else asked
+
+    def training(self, variants: int, flip: bool, budget: Budget) -> Tensor:
         """[1 + variants, clips, dim]."""
-        return torch.stack([self._embeddings(number, flip and number > 0) for number in range(1 + variants)])
+        return torch.stack([self._embeddings(number, flip and number > 0, budget) for number in range(1 + variants)])
 
-    def _embeddings(self, variant: int, flip: bool) -> Tensor:
-        path = self.run.folder / f"train_embeddings.{variant}{'.flip' * flip}.safetensors"
-        with contextlib.suppress(FileNotFoundError, SafetensorError), safe_open(path, "pt") as file:
-            embeddings = file.get_tensor("embeddings").clone()
-            if file.metadata() == self._seal(embeddings):
-                return embeddings
-        clips = self._data.augmented(variant, flip)
-        (outputs,) = apply_heads([self.run], [self._head], self._data, clips, self._room, variant)
-        embeddings = torch.from_numpy(outputs.embeddings)
-        save_tensors(path, {"embeddings": embeddings}, self._seal(embeddings))
-        return embeddings
-
-    def _seal(self, embeddings: Tensor) -> dict[str, str]:
+    def _embeddings(self, variant: int, flip: bool, budget: Budget) -> Tensor:
         """Kept embeddings that are damaged, or come from other weights, are computed again."""
-        return {"weights": self.digest, "sha256": hashlib.sha256(embeddings.numpy().tobytes()).hexdigest()}
+        run, data, digest = self.run, self.plan.data, self.digest
+        path = run.folder / f"train_embeddings.{variant}{'.flip' * flip}.safetensors"
+        with contextlib.suppress(DamagedFile):
+            kept, notes = load_tensors(path, "pt", "base")
+            if notes == [digest]:
+                return kept["embeddings"]
+        (outputs,) = apply_models(
+            run, [load_probe(run, budget.device)], data, data.augmented(variant, flip), budget, variant
+        )
+        save_tensors(path, {"embeddings": outputs.embeddings}, base=digest)
+        return torch.from_numpy(outputs.embeddings)

@@ -4,13 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
 
-from tmask_cache.errors import UserError
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.stored import Record
-from tmask_cache.system.files import replacing
+from tmask_cache.system.records import Record
+from tmask_cache.system.tensors import load_tensors, save_tensors
 
 CALIBRATION = "calibration.json"
 EMBEDDING_SAMPLE = "embedding_sample.safetensors"
@@ -34,15 +31,8 @@ class Calibration(Record):
 
 
 def read_calibration(run: Run) -> Calibration:
-    path = run.folder / CALIBRATION
-    if not path.exists():
-        raise UserError(f"{path} is missing. Run the `tmask-cache calibrate` command that made the run again.")
-    return Calibration.read(path)
-
-
-def probe_seed(run: Run) -> int:
-    """A random mask belongs to the probe, whichever seed its head was calibrated with."""
-    return read_calibration(run).base_seed if run.kind == "calibrated" else run.settings["seed"]
+    with run.reading(CALIBRATION) as path:
+        return Calibration.read(path)
 
 
 class EmbeddingSample(NamedTuple):
@@ -64,13 +54,9 @@ def write_embedding_sample(
     random = np.random.default_rng(seed)
     before, after = (np.sort(random.permutation(count)[:MOST_SAMPLED]) for count in (clips, len(labels)))
     sample = EmbeddingSample(embeddings[before], labels[before], embeddings[after], labels[after], after >= real)
-    with replacing(folder / EMBEDDING_SAMPLE) as partial:
-        save_file(sample._asdict(), partial)
+    save_tensors(folder / EMBEDDING_SAMPLE, sample._asdict())
 
 
 def read_embedding_sample(run: Run) -> EmbeddingSample:
-    path = run.folder / EMBEDDING_SAMPLE
-    try:
-        return EmbeddingSample(**load_file(path))
-    except (OSError, SafetensorError, TypeError) as error:
-        raise UserError(f"{path} is missing or damaged. Remove the run and calibrate again.") from error
+    with run.reading(EMBEDDING_SAMPLE) as path:
+        return EmbeddingSample(**load_tensors(path, "np")[0])

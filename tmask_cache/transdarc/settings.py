@@ -1,14 +1,12 @@
 """TransDARC's settings. A count of 0 turns its component off."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
+from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.settings import Settings
 
-METHOD = "transdarc"
-PREFIX = "calibration_"
 MAX_VARIANTS = 100
 MAX_SAMPLES = 100_000
 
@@ -46,8 +44,10 @@ class CalibrationSettings(Settings):
         default=None, ge=0, lt=2**32, description="Seed for samples, weights and batches. Default: the run's, else 0."
     )
 
-    def recorded(self, base: Mapping[str, Any]) -> dict[str, Any]:
-        """A calibrated run's settings: those of its base, and these under a prefix. Runs are grouped by them."""
-        own = {PREFIX + name: value for name, value in self.model_dump(exclude={"seed"}).items()}
-        seed = base["seed"] if self.seed is None else self.seed
-        return {**base, "probe": METHOD, "base_probe": base["probe"], "seed": seed, **own}
+    def applied_to(self, base: RunIdentity) -> RunIdentity:
+        seed = base.seed if self.seed is None else self.seed
+        return base.changed(kind="calibrated", seed=seed, calibration=self.model_dump(exclude={"seed"}))
+
+    @classmethod
+    def of(cls, calibrated: RunIdentity) -> "CalibrationSettings":
+        return cls(**calibrated.calibration, seed=calibrated.seed)

@@ -6,8 +6,8 @@ from tmask_cache.report.experiment import PART_METRICS, Experiment, average, mas
 from tmask_cache.report.methods import Method, grouped, in_order, listed, values_of
 from tmask_cache.report.render.document import Block, Cell, Heading, Number, Table
 from tmask_cache.report.sections.accuracy import NEXT_TO_NOTHING
+from tmask_cache.runs.choice import choose_on_validation
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.selection import choose_on_validation
 
 
 def ablations_section(experiment: Experiment) -> Iterator[Block]:

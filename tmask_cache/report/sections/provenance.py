@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from tmask_cache.report.experiment import Experiment
 from tmask_cache.report.methods import Method, grouped, in_order, listed
 from tmask_cache.report.render.document import Block, Cell, Number, Table
+from tmask_cache.runs.identity import TUNED
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.selection import TUNED
 
 
 def provenance_section(experiment: Experiment) -> Iterator[Block]:

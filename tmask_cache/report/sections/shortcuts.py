@@ -8,7 +8,7 @@ from tmask_cache.report.methods import Method
 from tmask_cache.report.records import own_settings
 from tmask_cache.report.render.document import Block
 from tmask_cache.report.sections.differences import compare, verdict_blocks
-from tmask_cache.runs.selection import TUNED
+from tmask_cache.runs.identity import TUNED
 
 # Each table's file stem, its subject, and the settings in which the baseline differs.
 _SHORTCUTS: list[tuple[str, str, dict[str, Any]]] = [

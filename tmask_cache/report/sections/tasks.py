@@ -12,8 +12,8 @@ from tmask_cache.report.methods import Method, grouped, listed, values_of
 from tmask_cache.report.outcomes import Outcomes
 from tmask_cache.report.records import own_settings
 from tmask_cache.report.render.document import Block, Cell, Table
+from tmask_cache.runs.identity import TUNED
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.selection import TUNED
 from tmask_cache.system.files import digest
 
 TRIPLET = tuple(LEVELS["objectlevel"])

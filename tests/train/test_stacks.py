@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from tests.probes.test_fast_forms import batch, trained_looking
+from tmask_cache.bench import textbook
+from tmask_cache.data.windows import Batch
+from tmask_cache.tmask.distance import token_distances
+from tmask_cache.tmask.rules import Mask
+from tmask_cache.train.model import Model, Stack
+
+MASKS = {
+    "none": [None] * 3,
+    "one": [Mask("tmask", {}, 1.1)] * 3,
+    "thresholds": [Mask("tmask", {}, 1.1), None, Mask("tmask", {}, 1.2)],
+    "rules": [Mask("topk", {"k": 2}, None), None, Mask("tmask", {}, 1.1)],
+}
+
+
+@pytest.mark.parametrize("masks", MASKS)
+@pytest.mark.parametrize("name", ["attn", "tempo"])
+def test_each_probe_of_a_stack_has_the_textbooks_logits_and_gradients(name, masks, device):
+    tokens, _ = batch(False, device)
+    given = Batch(None, tokens, token_distances(tokens))
+    models = [Model(trained_looking(name, seed, device), mask) for seed, mask in enumerate(MASKS[masks])]
+    stack = Stack(models)
+    ((_, logits),) = stack.passes(given, stack.keep(given, {}), training=True)
+    logits.square().sum().backward()
+    for number, model in enumerate(models):
+        expected = getattr(textbook, f"textbook_{name}")(model.probe, tokens, model.keep(given, {}))
+        expected.square().sum().backward()
+        torch.testing.assert_close(logits[number], expected, atol=1e-4, rtol=1e-4)
+        for key, parameter in model.probe.named_parameters():
+            torch.testing.assert_close(stack.weights[key].grad[number], parameter.grad, atol=2e-3, rtol=1e-3)

@@ -1,0 +1,116 @@
+"""A user's own probes and masking rules, and their options."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tmask_cache as tc
+from tests.train import user_code
+from tmask_cache.runs.predictions import vectors
+
+CODE = "tests.train.user_code:"
+
+
+def logits(run):
+    return vectors(run.predictions(), "logits")
+
+
+@pytest.mark.parametrize("probe", ["attn", "self-attn", "step", "tempo"])
+def test_a_rule_works_with_every_probe_and_its_real_share_is_recorded(world, probe):
+    run = world.train(probe=probe, epochs=1, mask=user_code.largest, mask_option={"k": 4})
+    assert run.name.startswith(f"{probe}-largest-") and run.tau is None
+    assert run.test.views["side"].masked_fraction == pytest.approx(1 - (4 + 16) / 64)
+    assert run.mask_frequency()["side"].mean() == pytest.approx(1 - (4 + 16) / 64)
+    assert not (world.workspace / "thresholds").exists()
+    assert tc.evaluate_run(run) == run.test
+
+
+def test_a_rule_that_takes_tau_gets_the_fitted_threshold(world):
+    mine, built_in = (world.train(probe="attn", mask=mask, delta=0.0) for mask in (CODE + "like_tmask", "tmask"))
+    assert mine.tau == built_in.tau and mine.folder != built_in.folder
+    np.testing.assert_array_equal(logits(mine), logits(built_in))
+
+
+def test_code_that_writes_to_its_batch_or_draws_at_random_disturbs_no_other_run(world):
+    grid = {"probe": [user_code.Plain, "step"], "mask": [user_code.largest, "none"]}
+    base = {"epochs": 3, "batch_size": 8, "precision": "float32"}
+    swept = tc.run_sweep({"base": base, "grid": grid}, world.workspace, tc.Compute(device="cpu"))
+    together = [logits(tc.load_run(run)) for run in swept.runs]
+    tc.remove_stored(swept.runs, world.workspace)
+    for run, expected in zip(swept.runs, together, strict=True):
+        np.testing.assert_array_equal(logits(world.train(**run.settings)), expected)
+
+
+def test_predict_applies_the_rule_as_evaluate_does(world):
+    run = world.train(probe="tempo", mask="topk", mask_option="k=3")
+    video = world.data / "front/s4.mp4"
+    predicted = tc.predict_video(run, video, overlay=world.root / "overlay.mp4", device="cpu")
+    clip = next(row for row in run.predictions().to_pylist() if row["video"] == "front/s4.mp4")
+    windows = [predicted.logits[predicted.spans[:, 0] == first][0] for first in (0, 8, 16)]
+    np.testing.assert_allclose(np.mean(windows, 0), clip["logits"], atol=2e-3)
+    assert clip["masked_share"] == pytest.approx(3 * 13 / 64)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"mask": CODE + "faulty", "mask_option": "fault=shape"}, r"of shape \(8, 3, 16\).*here of shape \(8, 4, 16\)"),
+        ({"mask": CODE + "faulty", "mask_option": "fault=type"}, "returned torch.float32"),
+        ({"mask": CODE + "faulty", "mask_option": 'fault="none"'}, "returned NoneType"),
+        ({"mask": CODE + "faulty", "mask_option": "fault=empty"}, "keeps nothing"),
+        ({"mask": CODE + "faulty"}, "missing a required argument: 'fault'"),
+        ({"mask": CODE + "absent"}, "cannot be imported"),
+        ({"mask": "t-mask"}, "There is no mask 't-mask'"),
+        ({"mask": "topk", "mask_option": "k=0"}, "k=0"),
+        ({"mask": "topk", "mask_option": "k=2.5"}, "whole number"),
+        ({"mask": "topk", "mask_option": "4"}, "NAME=VALUE"),
+        ({"mask": "topk", "mask_option": ["k=1", "k=2"]}, "repeated"),
+        ({"mask_option": "k=4"}, "The mask tmask takes"),
+        ({"mask": "none", "mask_option": "k=4"}, "--mask is none"),
+        ({"probe_option": "width=4"}, "The probe step takes"),
+        ({"probe": CODE + "Incomplete"}, "needs a method `embed"),
+    ],
+)
+def test_faulty_code_or_options_name_the_cause(world, settings, cause):
+    with pytest.raises(tc.UserError, match=cause):
+        world.train(**settings)
+
+
+@given(st.integers(1, 12), st.integers(0, 99))
+def test_topk_keeps_the_most_changed_patches_of_each_later_frame(k, seed):
+    tokens = torch.randn(2, 3, 9, 4, generator=torch.Generator().manual_seed(seed))
+    distances = tc.token_distances(tokens)
+    keep = tc.topk(tokens, distances, k=k)
+    assert keep[:, 0].all() and (keep[:, 1:].sum(-1) == min(k, 9)).all()
+    assert (distances.where(keep[:, 1:], torch.inf).amin(-1) >= distances.where(~keep[:, 1:], 0).amax(-1)).all()
+
+
+def test_options_are_part_of_a_runs_identity(world):
+    words = ["train-probe", "--probe", CODE + "Plain", "--mask", "topk", "--epochs", 1, "--device", "cpu"]
+    default, spelt_out, wide, few = (
+        world.json(*words, *more)
+        for more in ([], ["--mask-option", "k=16"], ["--probe-option", "width=9"], ["--mask-option", " k = 2"])
+    )
+    assert default["run"] == spelt_out["run"] and len({run["run"] for run in (default, wide, few)}) == 3
+    assert (wide["parameters"], few["settings"]["mask_option"]) == (129 * 9 + 10 * 3, {"k": 2})
+    assert world.json("evaluate", wide["run"])["test"] == wide["test"]
+
+
+@pytest.mark.parametrize("name", user_code.SUBCLASSES)
+def test_a_bare_subclass_trains_as_its_built_in_probe_does(world, name):
+    mine, built_in = (world.train(probe=probe, epochs=1) for probe in (user_code.SUBCLASSES[name], name))
+    np.testing.assert_allclose(logits(mine), logits(built_in), atol=1e-4)
+
+
+def test_a_subclass_with_its_own_forward_is_run_through_it(world):
+    run = world.train(probe=user_code.Halved, epochs=1)
+    np.testing.assert_array_equal(vectors(run.predictions(), "embedding"), logits(run))
+
+
+def test_a_probe_with_a_real_embedding_can_be_calibrated(world):
+    run = world.train(probe=user_code.Embedding, probe_option={"width": 11}, seed=3)
+    assert vectors(run.predictions(), "embedding").shape == (30, 11)
+    calibrated = tc.calibrate_run(run, tc.CalibrationSettings(epochs=1, rare_samples=2, common_samples=2))
+    assert tc.evaluate_run(calibrated) == calibrated.test

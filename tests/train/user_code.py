@@ -1,0 +1,71 @@
+"""Probes and masks as a user would write them."""
+
+import torch
+from torch import nn
+
+import tmask_cache as tc
+
+
+def largest(tokens, distances, k=2):
+    """Only the first frame's `k` largest tokens, and the last frame."""
+    keep = torch.zeros(tokens.shape[:3], dtype=torch.bool, device=tokens.device)
+    keep[:, 0].scatter_(1, tokens[:, 0].norm(dim=-1).topk(k).indices, True)
+    keep[:, -1] = True
+    tokens.zero_(), distances.zero_()
+    return keep
+
+
+def like_tmask(tokens, distances, tau):
+    return tc.temporal_mask(distances, tau)
+
+
+def faulty(tokens, distances, fault):
+    keep = torch.ones(tokens.shape[:3], dtype=torch.bool)
+    return {
+        "shape": keep[:, 1:],
+        "type": keep.float(),
+        "none": None,
+        "empty": keep.index_fill(0, torch.tensor(0), False),
+    }[fault]
+
+
+class Plain(nn.Module):
+    def __init__(self, shape, width=4):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(shape.dim, width), nn.Dropout(), nn.Linear(width, shape.classes))
+
+    def forward(self, tokens, keep):
+        return self.layers(tokens.mul_(keep[..., None]).mean((1, 2)))
+
+
+class Embedding(tc.Probe):
+    def __init__(self, shape, width=7):
+        super().__init__()
+        self.project, self.classifier = nn.Linear(shape.dim, width), nn.Linear(width, shape.classes)
+        self.project.bias.requires_grad_(False)
+
+    def embed(self, clips):
+        return self.project(clips.tokens.mean((1, 2)))
+
+
+class Incomplete(tc.Probe):
+    def __init__(self, shape):
+        super().__init__()
+
+
+SUBCLASSES = {
+    name: type(f"My{kind.__name__}", (kind,), {"__module__": __name__})
+    for name, kind in {
+        "linear": tc.LinearProbe,
+        "attn": tc.AttentiveProbe,
+        "self-attn": tc.SelfAttentionProbe,
+        "step": tc.StepProbe,
+        "tempo": tc.TempoProbe,
+    }.items()
+}
+globals().update({kind.__name__: kind for kind in SUBCLASSES.values()})
+
+
+class Halved(tc.TempoProbe):
+    def forward(self, tokens, keep):
+        return super().forward(tokens, keep) / 2

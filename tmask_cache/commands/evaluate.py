@@ -1,0 +1,97 @@
+"""`evaluate`: a run scored again, from the cache or from its saved predictions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tmask_cache.errors import UserError, some
+from tmask_cache.manifest.clips import distinct
+from tmask_cache.runs.current import Present
+from tmask_cache.runs.predictions import Results, vector_column, vectors
+from tmask_cache.runs.record import Run, load_run, run_workspace
+from tmask_cache.runs.scores import Tested, part_of
+from tmask_cache.settings import PARTS, Compute
+from tmask_cache.system.files import PathLike
+
+_FEWEST_CLIPS_TO_CENTRE = 3
+
+
+def evaluate_run(
+    run: PathLike,
+    workspace: PathLike | None = None,
+    compute: Compute | None = None,
+    *,
+    views: Sequence[str] = (),
+    part: str = "test",
+    cache: str | None = None,
+    exclude_missing: bool = False,
+) -> Results:
+    """Score a run again. Scoring all its views' test clips also brings its record up to date."""
+    if part not in PARTS:
+        raise UserError(f"There is no part {part!r}. Give one of: {', '.join(PARTS)}.")
+    found, compute = load_run(run, workspace), compute or Compute()
+    present, views = Present(run_workspace(found, workspace)), [views] if isinstance(views, str) else views
+    if found.cache_identity is None and found.status == "done":
+        return _from_predictions(found, present, views, part)
+
+    # Here, so that saved predictions are scored without PyTorch.
+    from tmask_cache.predict.model import load_model
+    from tmask_cache.system.hardware import choose_device
+    from tmask_cache.system.memory import Budget
+    from tmask_cache.train.scoring import apply_models, predictions_table, score_runs, tested_on
+
+    budget = Budget.measure(choose_device(compute.device), compute.memory_gb)
+    model, data = load_model(found, budget.device), present.trained_on(found, cache, exclude_missing)
+    clips = data.scored(part, views or found.identity.test_view)
+    if not len(clips.clips):
+        raise UserError(f"There are no extracted {part} clips to score. `tmask-cache info` shows what is missing.")
+    if part == "test" and not views:
+        (found,) = score_runs([found], [model], data, clips, budget)
+        if found.test is None:
+            raise UserError(f"The run {found.name} gives logits that are not finite. It is now marked as diverged.")
+        return found.test
+    (outputs,) = apply_models(found, [model], data, clips.clips, budget)
+    return tested_on(data, clips).results(found, predictions_table(clips.clips, outputs))
+
+
+def centred_results(run: PathLike, workspace: PathLike | None = None) -> Results:
+    """Score a run's saved test logits less their mean over each view's test clips, whose labels are not used.
+
+    Where the last layer is linear, this is that layer, without its bias, on clip embeddings centred per camera. It
+    adapts to the test clips, so it is never saved.
+    """
+    found = load_run(run, workspace)
+    if found.test is None:
+        raise UserError(f"The run {found.name} has no test scores to centre. Run `tmask-cache evaluate` on it first.")
+    Present(run_workspace(found, workspace)).require(found)
+    if few := [view for view, scores in found.test.views.items() if scores.clips < _FEWEST_CLIPS_TO_CENTRE]:
+        raise UserError(
+            f"Centring needs at least {_FEWEST_CLIPS_TO_CENTRE} test clips in each view, unlike {some(few)}."
+        )
+    saved = part_of(found.predictions(), "test")
+    logits, views = vectors(saved, "logits").copy(), np.array(saved["view"].to_pylist(), dtype=object)
+    for view in found.test.views:
+        logits[views == view] -= logits[views == view].mean(0)
+    return Tested.like(found).results(
+        found, saved.drop_columns("logits").append_column("logits", vector_column(logits))
+    )
+
+
+def _from_predictions(run: Run, present: Present, typed_views: Sequence[str], part: str) -> Results:
+    """A run that was made from another model's outputs has no probe to apply, so its saved logits are scored."""
+    present.require(run)
+    saved = part_of(run.predictions(), part) if run.test or run.validation else None
+    held = distinct(saved["view"]) if saved else []
+    asked = present.manifest.view_names(typed_views) if typed_views else held
+    if not saved or not set(asked) & set(held):
+        raise UserError(
+            f"The run {run.name} was made from another model's outputs, and has saved {part} predictions for "
+            f"{some(held) or 'no view'}. Give another --part or --view."
+        )
+    tested = Tested.like(run) if part == "test" else Tested(None, {}, {}, [])
+    if typed_views:
+        tested = replace(tested, skipped_views=[view for view in asked if view not in held])
+    return tested.results(run, saved.filter(pc.is_in(saved["view"], pa.array(asked))))

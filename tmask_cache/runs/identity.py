@@ -1,0 +1,83 @@
+"""What tells one run from another."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from tmask_cache.settings import ProbeSettings
+from tmask_cache.system.files import digest
+
+if TYPE_CHECKING:
+    from tmask_cache.data.selection import Selection
+
+Kind = Literal["probe", "calibrated", "external"]
+CALIBRATED = "transdarc"
+PREFIX = "calibration_"
+TUNED = ("lr", "weight_decay", "delta", "tau", PREFIX + "lr", PREFIX + "weight_decay")
+"""Settings whose values are chosen on validation clips."""
+
+# The cache's fingerprint and the digest of the clips stand for these.
+_STOOD_FOR = ("cache", "backbone", "exclude_missing")
+# A later setting is left out while it has the value that earlier runs had. Else it would rename them all.
+_EARLIER_VALUES: dict[str, Any] = {"probe_option": {}, "mask_option": {}}
+_LONGEST_WORD = 64
+
+
+class RunIdentity(ProbeSettings):
+    """A run's resolved settings. One that was made from another model's outputs gives only some of them.
+
+    For a calibrated run, `probe` is the model whose embeddings were calibrated and `seed` is the head's.
+    """
+
+    kind: Kind = "probe"
+    cache_fingerprint: str | None = None
+    calibration: dict[str, Any] = {}
+    """TransDARC's settings, but for its seed."""
+
+    @classmethod
+    def from_record(cls, kind: Kind, cache_fingerprint: str | None, settings: Mapping[str, Any]) -> Self:
+        given = {name: value for name, value in settings.items() if name in ProbeSettings.model_fields}
+        calibration = {name.removeprefix(PREFIX): value for name, value in settings.items() if name.startswith(PREFIX)}
+        given["probe"] = settings.get("base_probe", settings["probe"])
+        return cls(**given, kind=kind, cache_fingerprint=cache_fingerprint, calibration=calibration)
+
+    @classmethod
+    def of_other_model(cls, name: str, selection: "Selection") -> Self:
+        chosen = {"task": selection.task, "split": selection.split, "train_view": selection.train_views}
+        return cls().changed(kind="external", probe=name, mask="none", seed=0, **chosen)
+
+    def recorded(self) -> dict[str, Any]:
+        """The `settings` of run.json."""
+        values = self.model_dump(mode="json", include=set(self.given(ProbeSettings)))
+        if self.kind == "calibrated":
+            values |= {"probe": CALIBRATED, "base_probe": self.probe}
+        return values | {PREFIX + name: value for name, value in self.calibration.items()}
+
+    def deciding(self) -> dict[str, Any]:
+        """The recorded settings that decide the result, given the cache and the clips."""
+        return {
+            name: value
+            for name, value in self.recorded().items()
+            if name not in (*_STOOD_FOR, "layer") and (name, value) not in _EARLIER_VALUES.items()
+        }
+
+    def method(self, *without: str) -> dict[str, Any]:
+        """Equal for runs that differ only in the named settings and in the views that they were asked to score."""
+        values = self.deciding() | {"kind": self.kind, "cache": self.cache_fingerprint}
+        return {name: value for name, value in values.items() if name not in (*without, "test_view")}
+
+    def probe_name(self, training_data: str, tau: float | None, code: str | None) -> str:
+        identity = [[self.deciding(), self.cache_fingerprint, training_data], tau, code]
+        return f"{_word(self.probe)}-{_word(self.mask)}-{digest(identity)[:12]}"
+
+    def calibrated_name(self, base: str) -> str:
+        """`base` is a run's name, or a digest of a file's embeddings."""
+        return f"{CALIBRATED}-{_word(self.probe)}-{digest([base, self.deciding() | dict.fromkeys(_STOOD_FOR)])[:12]}"
+
+    def external_name(self, logits: str) -> str:
+        """The digest of the logits is in it, so that a second file under one name destroys nothing."""
+        return f"external-{_word(self.probe)}-{digest([self.deciding(), logits])[:12]}"
+
+
+def _word(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9-]+", "-", name.rpartition(":")[2])[:_LONGEST_WORD]

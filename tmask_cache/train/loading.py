@@ -1,0 +1,63 @@
+"""A run's trained probe, from its folder alone."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from tmask_cache.errors import UserError
+from tmask_cache.probes.base import Shape
+from tmask_cache.probes.catalogue import build_probe, probe_code
+from tmask_cache.runs.identity import RunIdentity
+from tmask_cache.runs.record import WEIGHTS, Run
+from tmask_cache.system.hardware import native_precision
+from tmask_cache.system.progress import log
+from tmask_cache.system.tensors import load_tensors
+from tmask_cache.tmask.rules import Mask, rule_code
+from tmask_cache.train.model import Model
+
+
+def code_of(identity: RunIdentity) -> str | None:
+    probe, mask = probe_code(identity.probe), rule_code(identity.mask)
+    return f"{probe or ''}, mask {mask}" if mask else probe
+
+
+def run_shape(run: Run) -> Shape:
+    assert run.cache_identity and run.token_rms
+    patches, dim = run.cache_identity["patches"], run.cache_identity["dim"]
+    return Shape(run.identity.frames, patches, dim, len(run.classes), run.token_rms)
+
+
+def load_weights(run: Run) -> dict[str, Tensor]:
+    with run.reading(WEIGHTS) as path:
+        return load_tensors(path, "pt")[0]
+
+
+def load_probe(
+    run: Run, device: torch.device, classifier: Callable[[dict[str, Tensor]], nn.Module] | None = None
+) -> Model:
+    """`classifier` builds another last layer than the probe's own, given the stored weights."""
+    if run.status == "diverged":
+        raise UserError(f"The run {run.name} diverged, so it has no probe to use. Train again with a lower --lr.")
+    if run.cache_identity is None:
+        raise UserError(
+            f"The run {run.name} was made from another model's outputs, so it has no probe that reads videos. "
+            "Give a run of `tmask-cache train-probe`, or one that was calibrated from such a run."
+        )
+    identity, weights = run.identity, load_weights(run)
+    if run.code != code_of(identity) and ":" not in identity.probe + identity.mask:
+        raise UserError(
+            f"The run {run.name} was trained with another version of {identity.probe} or its mask. Its saved scores "
+            "stay readable. To use it on clips, train it again."
+        )
+    if run.code not in (None, code_of(identity)):
+        log.info(f"The code of the probe or the mask has been edited since {run.name} was trained.")
+    probe = build_probe(identity.probe, run_shape(run), identity.seed, identity.probe_option)
+    if classifier:
+        probe.classifier = classifier(weights)
+    try:
+        probe.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UserError(f"The weights of {run.name} do not fit {identity.probe}: {error}\nTrain it again.") from error
+    mask = Mask.of(identity.mask, identity.mask_option, run.tau)
+    return Model(probe.to(device).eval(), mask, None, identity.seed, native_precision(identity.precision, device))

@@ -1,0 +1,66 @@
+"""From settings as typed to a plan: every default resolved, and its clips checked."""
+
+from typing import Any
+
+import torch
+
+from tmask_cache.data.clips import Data
+from tmask_cache.manifest.store import load_manifest
+from tmask_cache.probes.catalogue import check_probe, probe_class
+from tmask_cache.runs.identity import RunIdentity
+from tmask_cache.runs.thresholds import Threshold
+from tmask_cache.settings import DataSettings, ProbeSettings
+from tmask_cache.system.files import digest
+from tmask_cache.system.hardware import training_precision
+from tmask_cache.tmask.rules import NO_MASK, resolve_options, supplied
+from tmask_cache.train.probe_plan import ProbePlan
+from tmask_cache.train.thresholds import current_threshold
+from tmask_cache.workspace import Workspace
+
+
+class Planner:
+    """Plans any number of runs, reading the manifest, each cache and each threshold once."""
+
+    def __init__(self, workspace: Workspace, device: torch.device, dry_run: bool = False) -> None:
+        self.workspace, self.manifest = workspace, load_manifest(workspace)
+        self.device, self._dry_run = device, dry_run
+        self._data: dict[str, Data] = {}
+        self._thresholds: dict[Data, Threshold] = {}
+
+    def data(self, settings: DataSettings) -> Data:
+        asked = digest(settings.given(DataSettings))
+        if asked not in self._data:
+            data = Data(self.workspace, settings, self.manifest)
+            self._data[asked] = next((old for old in self._data.values() if old.settings == data.settings), data)
+        return self._data[asked]
+
+    def plan(self, settings: ProbeSettings) -> ProbePlan:
+        """Settings that do not apply to the probe are dropped, so that equal work has one name."""
+        check_probe(settings.probe, settings.probe_option)
+        kind, options = probe_class(settings.probe), resolve_options(settings.mask, settings.mask_option)
+        mask, options = (settings.mask, options) if kind.reads_patches else (NO_MASK, {})
+        data = self.data(settings)
+        data.scored("test", settings.test_view)
+        if settings.augment:
+            data.augmented(settings.augment, settings.flip)
+        needs_tau = "tau" in supplied(mask, options)
+        tau, delta, threshold = settings.tau if needs_tau else None, None, None
+        if needs_tau and tau is None:
+            if data not in self._thresholds:
+                self._thresholds[data] = current_threshold(data, save=not self._dry_run)
+            threshold = self._thresholds[data]
+            delta = threshold.delta if settings.delta is None else settings.delta
+        resolved: dict[str, Any] = {
+            "mask": mask,
+            "mask_option": options,
+            "tau": tau,
+            "delta": delta,
+            "lr": settings.lr or kind.learning_rate,
+            "train_queries": settings.train_queries if kind.attends_between_tokens else None,
+            "flip": settings.flip and settings.augment > 0,
+            "test_view": self.manifest.view_names(settings.test_view) if settings.test_view else (),
+            "precision": training_precision(settings.precision, self.device) if kind.reads_patches else "float32",
+            "cache_fingerprint": data.cache.identity.fingerprint,
+        }
+        identity = RunIdentity(**settings.model_dump() | data.settings.model_dump() | resolved)
+        return ProbePlan(identity, data, threshold.mode + delta if threshold and delta is not None else tau, threshold)

@@ -11,8 +11,10 @@ from sklearn.datasets import load_sample_image
 
 import tmask_cache as tc
 from tests import worlds
+from tests.backbones.tiny import CPU, error
 from tmask_cache.backbones.catalogue import load_backbone
 from tmask_cache.cache.settings import Encoding
+from tmask_cache.extract.encoder import Encoder
 
 FRAMES = 4
 
@@ -67,65 +69,40 @@ def cached(footage, workspace, device, **settings):
     return (torch.from_numpy(read("a.mp4", range(FRAMES))) for read in (cache.tokens, cache.pooled))
 
 
-def error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
-
-
 @pytest.mark.parametrize("name", ["dinov2-small", "clip-vit-b16"])
 @pytest.mark.parametrize(
     ("settings", "tolerance"), [({"precision": "float32", "storage": "float16"}, 0.001), ({}, 0.035)]
 )
-def test_cached_tokens_match_the_library(footage, tmp_path, device, name, settings, tolerance):
+def test_cached_tokens_match_the_library(footage, tmp_path, device, name, settings, tolerance, notes):
     tokens, pooled = cached(footage, tmp_path, device, backbone=name, **settings)
     expected = reference(name, footage / "a.mp4")
     assert error(tokens, expected[:, 1:]) < tolerance
     assert error(pooled[:, 0], expected[:, 0]) < tolerance
+    assert "not used here" not in notes.text
     ours, theirs = ((x[1:] - x[:-1]).abs().mean(-1) for x in (tokens, expected[:, 1:]))
     tau = tc.distance_mode(theirs) + 0.1
     assert 0.1 < (theirs < tau).float().mean() < 0.95
     assert ((ours < tau) == (theirs < tau)).float().mean() >= 0.98
 
 
-def test_clip_runs_with_quick_gelu():
-    assert load_backbone("clip-vit-b16", 224).architecture.endswith("QuickGELU")
-
-
-def tiny_model(kind, folder):
-    import transformers
-
-    if kind == "registers":
-        return worlds.tiny_backbone(folder, registers=4), lambda model, images: model(images).last_hidden_state[:, 5:]
-    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    shape |= {"image_size": 224, "patch_size": 14}
-    transformers.ViTImageProcessor(image_mean=[0.485, 0.456, 0.406], image_std=[0.229, 0.224, 0.225]).save_pretrained(
-        folder
-    )
-    if kind == "vit":
-        transformers.ViTForImageClassification(transformers.ViTConfig(**shape)).save_pretrained(folder)
-        return folder, lambda model, images: model(images).last_hidden_state[:, 1:]
-    text = {key: value for key, value in shape.items() if not key.endswith(("image_size", "patch_size"))}
-    transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=shape)).save_pretrained(folder)
-    return folder, lambda m, images: m.vision_model.post_layernorm(m.vision_model(images).last_hidden_state)[:, 1:]
-
-
-@pytest.mark.parametrize("kind", ["registers", "vit", "clip"])
 @torch.no_grad()
-def test_other_transformers_give_their_patches_and_nothing_else(footage, tmp_path, kind):
+def test_siglip2_gives_its_librarys_tokens_and_their_mean_as_summary(footage):
     import transformers
 
-    folder, patches_of = tiny_model(kind, tmp_path / "model")
-    settings = {"backbone": str(folder), "precision": "float32", "storage": "float16"}
-    tokens, _ = cached(footage, tmp_path / "workspace", "cpu", **settings)
-    pixels = torch.from_numpy(np.stack(decoded(footage / "a.mp4"))) / 255
-    images = ((pixels - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])).permute(0, 3, 1, 2)
-    assert tokens.shape[1] == 256
-    assert error(tokens, patches_of(transformers.AutoModel.from_pretrained(folder), images)) < 0.001
-    assert tc.extract_tokens(tc.ExtractSettings(), tmp_path / "workspace").frames_encoded == 0
+    source, frames = "google/siglip2-base-patch16-224", decoded(footage / "a.mp4")[:1]
+    backbone = load_backbone("siglip2-base", 224)
+    images = transformers.AutoImageProcessor.from_pretrained(source)(frames, return_tensors="pt").pixel_values
+    expected = backbone.model(images).last_hidden_state
+    encoder = Encoder(backbone, backbone.identity(Encoding(precision="float32", storage="float16")), CPU)
+    rows = encoder.start(torch.from_numpy(np.stack(frames)))()
+    assert error(torch.from_numpy(rows["tokens"]), expected) < 0.001
+    assert error(torch.from_numpy(rows["pooled"][:, 0]), expected.mean(1)) < 0.001
 
 
 @pytest.mark.parametrize(
     ("name", "released"), [("dinov2-small", "d187f6c307efdc30"), ("clip-vit-b16", "1c798532ca1137e2")]
 )
 def test_released_caches_keep_their_fingerprints(name, released):
+    """CLIP's also shows that it runs with QuickGELU."""
     encoding = Encoding(backbone=name, precision="float32", fit="crop")
     assert load_backbone(name, 224).identity(encoding).fingerprint == released

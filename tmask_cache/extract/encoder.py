@@ -1,6 +1,5 @@
 """Pixels in, rows of the cache out."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tmask_cache.backbones.catalogue import Backbone, load_backbone
-from tmask_cache.backbones.precision import LowPrecision
+from tmask_cache.backbones.backbone import Backbone
+from tmask_cache.backbones.catalogue import load_backbone
+from tmask_cache.backbones.forward import Forward
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.layout import shard_rows
 from tmask_cache.cache.quantise import to_stored
 from tmask_cache.errors import UserError
-from tmask_cache.system.hardware import DTYPES, host_buffer
+from tmask_cache.system.hardware import DTYPES, host_buffer, out_of_memory
 from tmask_cache.system.progress import log
 
 # On a CPU, activations should stay in the processor's cache; a GPU wants all the work it can get.
@@ -30,15 +30,12 @@ class Encoder:
         self.identity = identity = self.identities[0]
         if len({replace(other, layer="").fingerprint for other in self.identities}) > 1:
             raise ValueError("The identities of one encoder may differ only in their layer.")
-        self._blocks = [other.early_block or backbone.blocks for other in self.identities]
-        self._backbone = backbone
-        backbone.model.to(device)
+        blocks = [other.early_block or backbone.blocks for other in self.identities]
+        self._forward = Forward(backbone, blocks, identity.image_size, DTYPES[identity.precision], device)
         # Every batch is padded to full size, so a shard is cut into equal ones.
         rows, most = shard_rows(identity), max(1, _TOKENS_PER_BATCH[device.type] // identity.patches)
         self._batch = math.ceil(rows / math.ceil(rows / most))
         self._mean, self._std = (255 * torch.tensor(values, device=device) for values in (identity.mean, identity.std))
-        exact = identity.precision == "float32"
-        self._precision = contextlib.nullcontext() if exact else LowPrecision(DTYPES[identity.precision], device)
 
     @classmethod
     def matching(
@@ -66,8 +63,8 @@ class Encoder:
         while done < len(pixels):
             try:
                 batch = self._encode(pixels[done : done + self._batch].to(self.device))
-            except torch.OutOfMemoryError:
-                if self._batch == 1:
+            except RuntimeError as error:
+                if self._batch == 1 or not out_of_memory(error):
                     raise
                 self._batch //= 2
                 log.info(f"The device ran out of memory. Going on with {self._batch} frames at a time.")
@@ -87,23 +84,16 @@ class Encoder:
 
         return finish
 
-    @torch.no_grad()
     def _encode(self, pixels: Tensor) -> list[dict[str, Tensor]]:
         frames = len(pixels)
         # Kernels are chosen by shape. With every batch full, a frame's tokens do not depend on its neighbours.
         if frames < self._batch:
             pixels = torch.cat([pixels, pixels[:1].expand(self._batch - frames, -1, -1, -1)])
-        images = ((pixels - self._mean) / self._std).permute(0, 3, 1, 2)
-        with self._precision, torch.backends.cudnn.flags(enabled=True, allow_tf32=self.identity.precision != "float32"):
-            return [self._rows(tokens[:frames].float()) for tokens in self._backbone.run(images, self._blocks)]
+        images = (pixels - self._mean).div_(self._std).permute(0, 3, 1, 2)
+        return [self._rows(tokens[:frames]) for tokens in self._forward(images)]
 
     def _rows(self, tokens: Tensor) -> dict[str, Tensor]:
         extra = tokens.shape[1] - self.identity.patches
-        if tokens.ndim != 3 or extra < 0 or tokens.shape[2] != self.identity.dim:
-            raise UserError(
-                f"{self._backbone.name} gave tokens of shape {tuple(tokens.shape[1:])}, where {self.identity.patches} "
-                f"patches of width {self.identity.dim} were expected. A backbone must be a plain vision transformer."
-            )
         patches = tokens[:, extra:]
         return to_stored(tokens[:, 0] if extra else patches.mean(1), patches, self.identity.storage)
 

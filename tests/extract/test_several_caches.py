@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 import shlex
 import shutil
 from collections import Counter
@@ -18,6 +19,7 @@ from tests.processes import Job
 from tmask_cache.cache import layout
 from tmask_cache.cli.main import app
 from tmask_cache.commands.paper_settings import StudySettings
+from tmask_cache.extract import feed
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.system.files import digest
 from tmask_cache.video.decode import FrameReader
@@ -38,9 +40,20 @@ def models(tmp_path_factory):
     return tuple(folders)
 
 
+def smaller(world):
+    """One video for each part."""
+    world.edit_manifest(lambda text: re.sub(r"(front/s[1245]|side/s5).*\n", "", text))
+    return world.without_caches()
+
+
+@pytest.fixture
+def fresh_world(world):
+    return smaller(world)
+
+
 @pytest.fixture(scope="module")
 def alone(_extracted, models, tmp_path_factory):
-    world = _extracted.copy(tmp_path_factory.mktemp("alone") / "world").without_caches()
+    world = smaller(_extracted.copy(tmp_path_factory.mktemp("alone") / "world"))
     return [contents(world.extract(backbone=model, layer=layer).cache) for model in models for layer in LAYERS]
 
 
@@ -64,6 +77,12 @@ def counted(monkeypatch):
 
 def as_before(world, **settings):
     return tc.extract_tokens(tc.ExtractSettings(**settings), world.workspace, tc.Compute(device="cpu"))
+
+
+def as_on_a_gpu(world, **settings):
+    """For a process of its own: many decoders, and so many pieces claimed at once."""
+    feed.cores, feed._CORES_PER_DECODER_ON_CPU = lambda: 8, 1
+    return world.extract(**settings)
 
 
 def check_whole(world, caches, expected):
@@ -143,7 +162,7 @@ def test_a_cache_without_a_depth_learns_it_without_encoding(world):
 
 
 def test_the_suggested_command_runs_as_printed(fresh_world, models):
-    fresh_world.edit_manifest(lambda text: text.replace("front,s2,", "rear view,s2,"))
+    fresh_world.edit_manifest(lambda text: text + "front/s1.mp4,left,rear view,s1,train,0,30,s1-0\n")
     words = ["--backbone", models[0], "--layer", 1, "--layer", 2, "--image-size", 56, "--frames", 4]
     assert "Next:" not in fresh_world.cli("extract", *words, "--part", "val").stdout
     suggested = fresh_world.cli("extract", "--view", "rear view").stdout.partition("Next: tmask-cache")[2]
@@ -153,8 +172,9 @@ def test_the_suggested_command_runs_as_printed(fresh_world, models):
 
 def test_writers_with_the_caches_in_any_order_finish_though_one_is_killed(fresh_world, models, alone):
     extract = functools.partial(fresh_world.extract, backbone=models, layer=LAYERS)
-    doomed = Job(extract, "kill", after_writes=150)
-    jobs = [Job(extract), Job(extract, backbone=models[::-1], layer=LAYERS[::-1]), Job(extract, layer=3, view="side")]
+    greedy = functools.partial(as_on_a_gpu, fresh_world, backbone=models, layer=LAYERS)
+    doomed = Job(greedy, "kill", after_writes=40)
+    jobs = [Job(greedy), Job(extract, backbone=models[::-1], layer=LAYERS[::-1]), Job(extract, layer=3, view="side")]
     results = [job.result() for job in jobs]
     assert doomed.result() is None
     assert extract().frames_encoded == 0
@@ -164,9 +184,9 @@ def test_writers_with_the_caches_in_any_order_finish_though_one_is_killed(fresh_
 @pytest.mark.parametrize("how", ["kill", "full disk"])
 def test_a_rerun_completes_caches_that_were_stopped_at_different_points(fresh_world, models, alone, how):
     extract = functools.partial(fresh_world.extract, backbone=models, layer=LAYERS)
-    draw = random.Random(how)
-    for _ in range(3):
-        assert Job(extract, how, after_writes=draw.randrange(100, 300)).result() is None
+    greedy, draw = functools.partial(as_on_a_gpu, fresh_world, backbone=models, layer=LAYERS), random.Random(how)
+    for stopped in (greedy, extract, greedy):
+        assert Job(stopped, how, after_writes=draw.randrange(60, 130)).result() is None
     check_whole(fresh_world, extract().caches, alone)
 
 

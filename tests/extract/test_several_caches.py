@@ -2,10 +2,13 @@
 
 import functools
 import json
+import os
 import random
 import re
 import shlex
 import shutil
+import signal
+import time
 from collections import Counter
 
 import pytest
@@ -15,6 +18,7 @@ from typer.testing import CliRunner
 
 import tmask_cache as tc
 from tests.cache.contents import contents, leftovers
+from tests.parallel.checks import wait_for
 from tests.processes import Job
 from tmask_cache.cache import layout
 from tmask_cache.cli.main import app
@@ -83,6 +87,16 @@ def as_on_a_gpu(world, **settings):
     """For a process of its own: many decoders, and so many pieces claimed at once."""
     feed.cores, feed._CORES_PER_DECODER_ON_CPU = lambda: 8, 1
     return world.extract(**settings)
+
+
+def dying_with_claims(world, **settings):
+    def die(*given):
+        (world.root / "claimed").touch()
+        time.sleep(1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Encoder.start_all = die
+    world.extract(**settings)
 
 
 def check_whole(world, caches, expected):
@@ -173,7 +187,8 @@ def test_the_suggested_command_runs_as_printed(fresh_world, models):
 def test_writers_with_the_caches_in_any_order_finish_though_one_is_killed(fresh_world, models, alone):
     extract = functools.partial(fresh_world.extract, backbone=models, layer=LAYERS)
     greedy = functools.partial(as_on_a_gpu, fresh_world, backbone=models, layer=LAYERS)
-    doomed = Job(greedy, "kill", after_writes=40)
+    doomed = Job(dying_with_claims, world=fresh_world, backbone=models, layer=LAYERS)
+    wait_for((fresh_world.root / "claimed").exists)
     jobs = [Job(greedy), Job(extract, backbone=models[::-1], layer=LAYERS[::-1]), Job(extract, layer=3, view="side")]
     results = [job.result() for job in jobs]
     assert doomed.result() is None

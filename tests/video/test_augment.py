@@ -39,8 +39,8 @@ def variant_tokens(world, count, flip=False):
     tokens = []
     for number in range(count + 1):
         names = variant_numbers(clips.videos, clips.starts, clips.ends, number, flip) * (number > 0)
-        own = zip(clips.table["video"].to_pylist(), np.split(clips.pools.frames, clips.pools.firsts[1:]), strict=True)
-        tokens.append(np.concatenate([data.cache.tokens(*clip, int(n)) for clip, n in zip(own, names, strict=True)]))
+        pools = zip(clips.table["video"].to_pylist(), np.split(clips.pools.frames, clips.pools.firsts[1:]), strict=True)
+        tokens.append(np.concatenate([data.cache.tokens(*clip, int(n)) for clip, n in zip(pools, names, strict=True)]))
     return np.stack(tokens)
 
 
@@ -57,7 +57,7 @@ def test_crop_and_brightness_fill_their_ranges_and_nothing_is_mirrored_unasked(f
 @given(st.integers(0, 2**62), st.integers(0, 10**6), st.integers(1, 10**3), st.booleans())
 def test_a_variant_depends_on_its_clip_and_number_alone(video, start, length, flip):
     alone = [np.array([value]) for value in (video, start, start + length)]
-    among = [np.append(others, own) for others, own in zip(SPANS, alone, strict=True)]
+    among = [np.append(others, column) for others, column in zip(SPANS, alone, strict=True)]
     names = [variant_numbers(*alone, number, flip)[0] for number in (1, 2, 3)]
     assert names == [variant_numbers(*among, number, flip)[-1] for number in (1, 2, 3)]
     assert len({0, *names}) == 4

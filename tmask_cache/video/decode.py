@@ -46,7 +46,7 @@ class FrameReader:
         self._length = len(timeline.microseconds)
         self._threads, self._gpu = threads, gpu
         self._shortcuts = True
-        self._pass: _Pass | None = None
+        self._pass: _Decoding | None = None
         self._images: list[Path] = []
         with reading(path):
             if path.is_dir():
@@ -83,7 +83,7 @@ class FrameReader:
         if self._pass is not None and not self._pass.can_reach(number):
             self.close()
         if self._pass is None:
-            self._pass = _Pass(self.path, self._index, self._threads, self._gpu, self._shortcuts)
+            self._pass = _Decoding(self.path, self._index, self._threads, self._gpu, self._shortcuts)
         try:
             return self._pass.frame(number, wanted, last)
         except (VideoError, av.FFmpegError):
@@ -111,7 +111,7 @@ def _changed(path: Path, cause: str) -> VideoError:
     return VideoError(f"{path} has changed since it was scanned: {cause}. Run extract again.")
 
 
-class _Pass:
+class _Decoding:
     """An open file and its decoder. Every packet and every frame must be the one that the index expects."""
 
     def __init__(self, path: Path, index: SeekIndex, threads: int, gpu: int | None, shortcuts: bool) -> None:

@@ -57,6 +57,7 @@ def test_a_length_in_frames_is_added_to_the_start(tmp_path, headers):
         ("start_s,duration_frames", "1,30", "unit of the start"),
         ("start,end", "0:00:01:12,0:00:03:00", "count of frames"),
         ("start,end", "0:00:01,0:00:61", "row 2, column 'end'"),
+        ("start_ms,end_ms", "500,1.500", "may separate thousands"),
         ("camera_position", "left", "--column view=camera_position"),
         ("UserID", "7", "--column subject=UserID"),
     ],

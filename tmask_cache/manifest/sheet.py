@@ -75,6 +75,10 @@ class Sheet:
     def with_columns(self, columns: Mapping[str, Any]) -> Self:
         return replace(self, columns=self.columns | {header: as_text(values) for header, values in columns.items()})
 
+    def without_thousands(self, name: str) -> Self:
+        """For tools that write three decimals and never group digits: this column's mark is the decimal one."""
+        return replace(self, delimiter=";" if self.looks_like(name, ",") else ",")
+
     def take(self, rows: Any) -> Self:
         """The rows that a mask or a list of positions picks."""
         picked = np.arange(len(self.rows))[rows]

@@ -35,6 +35,7 @@ _HINTS = re.compile(
     r"|^((first|last|total) ?frames?|t ?([0-2]|min|max)|(in|out)( ?point)?|time ?(stamp|code|range)?s?|span|interval)$"
 )
 _CLOCK = "^[0-9]+:[0-9]+"
+_THOUSANDS = "^[1-9][0-9]{0,2}[.,][0-9]{3}$"
 POINT_EVENTS = "A point event has no length and so is no clip: give it a start and an end, or remove it"
 
 
@@ -149,7 +150,11 @@ def _values(sheet: Sheet, bounds: Mapping[str, Bound]) -> dict[str, pa.Array]:
     clocks = [header for header in timed if bounds[header].unit == "seconds" and sheet.looks_like(header, _CLOCK)]
     numbers = [header for header in timed if header not in clocks]
     values = dict(zip(numbers, sheet.decimals(*numbers) if numbers else (), strict=True))
-    values |= {header: pc.divide(values[header], 1000) for header in numbers if bounds[header].unit == "ms"}
+    for header in (header for header in numbers if bounds[header].unit == "ms"):
+        grouped, marked = (pc.match_substring_regex(sheet.columns[header], form) for form in (_THOUSANDS, "[.,]"))
+        if grouped.equals(marked):
+            sheet.refuse(header, grouped, "milliseconds without a mark that may separate thousands")
+        values[header] = pc.divide(values[header], 1000)
     values |= {header: sheet.clock_times(header) for header in clocks}
     if len(timed) == 2 and len(clocks) == 1 and bounds[numbers[0]].edge != "duration":
         expected = f"seconds, as in column {numbers[0]!r}, or hours, minutes and seconds"

@@ -46,6 +46,15 @@ def test_levels_become_tasks_and_views_share_events(root, workspace):
     assert (result.clips, result.views, len(result.missing_videos)) == (12, ["nir_front_top", "kinect_color"], 6)
     manifest = stored(workspace)
     assert manifest.tasks == ["midlevel", "objectlevel", "objectlevel-location", "objectlevel-object"]
+    assert (manifest.default_train_view, manifest.separate_downloads) == ("nir_front_top", True)
+    assert manifest.absent_views == (
+        "nir_right_top",
+        "nir_back",
+        "nir_face",
+        "nir_left_top",
+        "kinect_ir",
+        "kinect_depth",
+    )
     assert rows(manifest.select("midlevel", 0, parts=["test"]), "video", "subject", "event", "end_frame")[1::2] == [
         ("inner_mirror/vp5/run1.ids_1.mp4", "5", "vp5/run1/7/1", 120),
         ("kinect_color/vp5/run1.kinect_color.mp4", "5", "vp5/run1/7/1", 63),

@@ -107,6 +107,8 @@ def test_ai_citys_cameras_share_their_drivers_and_moments(tmp_path):
     assert len(set(rows(manifest.table, "event", "part"))) == 4
     assert sorted(part for _, part in set(rows(manifest.table, "subject", "part"))) == ["test", "train"]
     assert "left out 1 rows without a class or a length: 4." in said(manifest)
+    with pytest.raises(UserError, match="row 2, column 'End Time': found an empty cell"):
+        imported_file(tmp_path / "a.csv", AI_CITY.replace("0:00:03", ""))
 
 
 def test_activitynets_subsets_are_parts(tmp_path):

@@ -53,12 +53,15 @@ TIERS = (
         ("e.tsv", TABULAR, {}),
         ("e.txt", LINK + HEADERLESS, {}),
         ("a.txt", HEADERLESS, {}),
+        ("a.csv", HEADERLESS.replace("\t", ","), {}),
+        ("e.csv", AGGREGATED.replace(",", ";"), {}),
+        ("e.txt", LINK + "acts\t1.0\t3.0\t2.0\treach\nacts \t6.0\t8.5\t2.5\tdrink\n", {}),
         ("e.txt", "acts\t\t1.0\t3.0\treach\ta.eaf\nacts\t\t6.0\t8.5\tdrink\ta.eaf\n", {}),
         ("a.txt", HEADERLESS + HEADERLESS.replace("acts", "other"), {"columns": {"label": "acts"}}),
         ("e.txt", LINK + "Begin Time - ss.msec\tEnd Time - ss.msec\tacts\n1.0\t3.0\treach\n6.0\t8.5\tdrink\n", {}),
         ("e.txt", TIERS, {"columns": {"label": "acts"}}),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_boris_and_elan_give_spans_of_the_videos_at_hand(tmp_path, name, text, options):
     manifest = imported_file(tmp_path / name, text, VIDEOS, **options)

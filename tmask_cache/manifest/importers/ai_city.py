@@ -33,6 +33,8 @@ def read(sheet: Sheet) -> Annotations | None:
     sheet = sheet.with_columns({header: pc.fill_null_forward(sheet.columns[header]) for header in blanks})
     starts, ends = (sheet.clock_times(columns[edge]) for edge in ("start_seconds", "end_seconds"))
     unlabelled = np.array([header_key(label) == "na" for label in sheet.cells(columns["label"])])
+    for edge, times in (("start_seconds", starts), ("end_seconds", ends)):
+        sheet.refuse(columns[edge], flags(times.is_null()) & ~unlabelled, "a time such as 0:01:23")
     faulty = unlabelled | flags(pc.less_equal(ends, starts))
     notes = [f"left out {faulty.sum():,} rows without a class or a length: {some(sheet.rows[faulty].tolist(), 5)}."]
     sheet = sheet.take(~faulty)

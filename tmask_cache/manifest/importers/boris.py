@@ -29,6 +29,7 @@ def read(sheet: Sheet) -> Annotations | None:
     no_video = np.isin(sheet.cells(media), ["NA", "LIVE"])
     sheet.refuse(media, no_video, "a video. Live observations and those of pictures cannot be imported")
 
+    sheet = sheet.without_thousands(first)
     starts, stops = (np.array(column) - _offsets(sheet) for column in sheet.decimals(first, last, required=True))
     if first == last:
         opening, closing = _pairs(sheet, kind, kinds)

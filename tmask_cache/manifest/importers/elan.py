@@ -26,8 +26,9 @@ _MEDIA = re.compile(r"#(?:file:(?://)?)?(?P<path>.+?) -- offset: (?P<offset>-?[0
 
 
 def read(sheet: Sheet, chosen: Columns) -> Annotations | None:
-    if not any(map(_TIME_HEADER.match, sheet.columns)):
+    if not (times := list(filter(_TIME_HEADER.match, sheet.columns))):
         return None
+    sheet = sheet.without_thousands(times[0])
     taken = {sheet.find(header) for _, header in column_pairs(chosen)}
     taken |= {sheet.find(other) for name, others in ALIASES.items() if name != "label" for other in (name, *others)}
     tiers = [
@@ -76,11 +77,17 @@ def read_headerless(path: Path, chosen: Columns) -> Annotations | None:
     with open_text(path) as file:
         head = [file.readline(2**16).rstrip("\r\n") for _ in range(HEADER_ROWS)]
         above = next((n for n, line in enumerate(head) if line.strip() and not line.lstrip('"').startswith("#")), 0)
-        if not (places := _places(head[above].replace('"', "").split("\t"))):
+        linked = any(map(_MEDIA.search, head[:above]))
+        for delimiter in "\t;,":
+            if places := _places(
+                [cell.strip() for cell in next(csv.reader([head[above]], delimiter=delimiter), [])], linked
+            ):
+                break
+        else:
             return None
         file.seek(0)
         try:
-            rows = list(csv.reader(file, delimiter="\t"))
+            rows = [[cell.strip() for cell in row] for row in csv.reader(file, delimiter=delimiter)]
         except csv.Error as error:
             raise UserError(f"{path}: {error}. Look for a stray quote.") from None
     numbers = [number for number, row in enumerate(rows, 1) if number > above and any(row)]
@@ -93,17 +100,21 @@ def read_headerless(path: Path, chosen: Columns) -> Annotations | None:
     return read(replace(Sheet.of(path, fields, numbers), titles=tuple(rows[:above])), chosen)
 
 
-def _places(cells: list[str]) -> dict[str, int] | None:
+def _places(cells: list[str], linked: bool) -> dict[str, int] | None:
     """Each time comes in every format that was ticked, so the first format's return marks the end time."""
     formats = [next((name for name, form in _FORMATS.items() if re.fullmatch(form, cell)), None) for cell in cells]
-    begin = next((place for place in (1, 2) if formats[place : place + 1] == ["hh:mm:ss.ms"]), 2)
-    if len(cells) < begin + 3 or formats[begin] in (None, "timecode") or cells[0].lower().endswith(VIDEO_SUFFIXES):
+    if len(cells) < 4:
         return None
-    if formats[begin] not in formats[begin + 1 :] or (formats[begin] == "msec" and cells[1]):
+    begin = 1 if formats[1] in ("hh:mm:ss.ms", "ss.msec") else 2
+    # Other tables lack a header too, so something must be particular to ELAN.
+    ours = linked or not cells[1] or formats[begin] == "hh:mm:ss.ms" or cells[-1].lower().endswith(".eaf")
+    if not ours or cells[0].lower().endswith(VIDEO_SUFFIXES):
+        return None
+    if formats[begin] in (None, "timecode") or formats[begin] not in formats[begin + 1 :]:
         return None
     count = formats.index(formats[begin], begin + 1) - begin
     after = begin + 2 * count
-    if formats[after : after + count] == formats[begin : begin + count] and len(cells) > after + count:
+    if len(cells) > after + count and formats[after] == formats[begin]:  # A duration.
         after += count
     places = {"tier": 0, f"Begin Time - {formats[begin]}": begin, f"End Time - {formats[begin]}": begin + count}
     places |= {"Participant": 1} if begin == 2 else {}

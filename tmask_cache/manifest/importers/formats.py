@@ -105,7 +105,7 @@ def _read_json(path: Path, video_fps: float | None) -> Annotations:
 
 def dataset_files(folder: Path) -> list[Path]:
     """The annotations of a public dataset that comes as many files, wherever its archive put them."""
-    files = [file for file in files_below(folder) if file.name.endswith((".txt", ".csv", ".json"))]
+    files = [file for file in files_below(folder) if file.name.lower().endswith((".txt", ".csv", ".json"))]
     for importer in (ucf101, hmdb51, ai_city, dmd):
         if found := [Path(file) for file in files if importer.FILE_NAME.fullmatch(file.name)]:
             return found

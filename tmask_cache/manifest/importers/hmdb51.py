@@ -10,7 +10,7 @@ from tmask_cache.manifest.importers.table import Annotations
 from tmask_cache.manifest.sheet import Sheet
 from tmask_cache.manifest.table_files import read_lines
 
-FILE_NAME = re.compile(r"(?P<label>.+)_test_split(?P<split>[0-9])\.txt")
+FILE_NAME = re.compile(r"(?P<label>.+)_test_split(?P<split>[0-9])\.txt", re.IGNORECASE)
 CLIP_NAME = re.compile(r"[^/]+_(cm|nm)_np[0-9]+_[a-z]+_(goo|med|bad)_[0-9]+\.avi")
 _PARTS = {"1": "train", "2": "test", "0": None}
 

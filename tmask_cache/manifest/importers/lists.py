@@ -57,7 +57,7 @@ def read_list(path: Path, root: Path, columns: Columns, trained_on: bool) -> Ann
     # The fields are headed by their positions, which is how --column names them.
     headers = {name: str(place) for place, name in enumerate(found, 1)}
     sheet = replace(whole, columns={headers[name]: cells for name, cells in found.items()})
-    if not columns and (what := _not_classes(replace(whole, columns=found), root, trained_on)):
+    if "label" not in columns and (what := _not_classes(replace(whole, columns=found), root, trained_on)):
         raise UserError(
             f"{path} has no header, and its last field ({some(distinct(found['label']), 5)}) looks like {what}, not "
             f"like classes. Write a table with the columns video and label; or, if these are the classes, give "

@@ -158,7 +158,7 @@ def _refuse_several_labels(sheet: Sheet, labels: pa.Array) -> None:
 def _near_twins(name: str, values: pa.Array) -> list[str]:
     spellings = defaultdict(list)
     for value in distinct(values):
-        spellings[re.sub(r"[\s_]+|\.$", "", unicodedata.normalize("NFKC", value).casefold())].append(repr(value))
+        spellings[re.sub(r"[\s_]+|\.0*$", "", unicodedata.normalize("NFKC", value).casefold())].append(repr(value))
     twins = [" and ".join(alike) for alike in spellings.values() if len(alike) > 1]
     return [f"these {name}s look alike, and are kept apart: {some(twins, 4, '; ')}."] if twins else []
 

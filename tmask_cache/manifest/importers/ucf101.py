@@ -10,7 +10,7 @@ from tmask_cache.manifest.importers.table import Annotations
 from tmask_cache.manifest.sheet import Sheet
 from tmask_cache.manifest.table_files import read_lines
 
-FILE_NAME = re.compile(r"(?P<part>train|test)list(?P<split>[0-9]{2})\.txt")
+FILE_NAME = re.compile(r"(?P<part>train|test)list(?P<split>[0-9]{2})\.txt", re.IGNORECASE)
 _CLIP = r"v_[^/]+_(?P<group>g[0-9]+)_c[0-9]+"
 
 

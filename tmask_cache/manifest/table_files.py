@@ -110,14 +110,15 @@ def _workbook_rows(path: Path) -> list[list[str]]:
             sheet = workbook.get_sheet_by_index(0, load_merged_cells=True)
             if others := workbook.sheet_names[1:]:
                 log.info(f"{path.name}: read the first sheet, {sheet.name!r}, and not {some(map(repr, others))}.")
-            rows = sheet.to_python(skip_empty_area=False, preserve_errors=True)
+            cells = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     except CalamineError as error:
         raise UserError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
+    rows = [[cell.value if isinstance(cell, CellError) else cell_text(cell) for cell in row] for row in cells]
     # A cell that is merged over several rows, such as a person's name, holds for each of them.
     for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
         for row in rows[top + 1 : bottom + 1]:
             row[column : column + 1] = rows[top][column : column + 1]
-    return [[cell.value if isinstance(cell, CellError) else cell_text(cell) for cell in row] for row in rows]
+    return rows
 
 
 def _find_header(

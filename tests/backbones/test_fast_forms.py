@@ -1,5 +1,6 @@
 """The quick forms of a backbone against the plain ones."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import numpy as np
@@ -77,6 +78,19 @@ def test_a_frames_tokens_do_not_depend_on_its_neighbours(dinov2, expected, monke
     assert not notes.text
 
 
+def test_two_lanes_give_the_same_tokens_and_leave_the_thread_count_alone(dinov2):
+    pixels, before = tiny.pixels(150), torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        (single,) = tiny.patches(tiny.encoder_of(dinov2), pixels)
+        torch.set_num_threads(2)
+        assert torch.equal(tiny.patches(tiny.encoder_of(dinov2), pixels)[0], single)
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("family", ["Dinov2Model", "DINOv3ViTModel"])
 def test_no_block_past_the_deepest_layer_runs(tmp_path, family, monkeypatch):
     tiny.from_transformers(tmp_path, family)
@@ -84,7 +98,7 @@ def test_no_block_past_the_deepest_layer_runs(tmp_path, family, monkeypatch):
     encoder.start(tiny.pixels(1))
     monkeypatch.setattr(F, "layer_norm", counted := Mock(wraps=F.layer_norm))
     encoder.start(tiny.pixels(1))
-    assert counted.call_count == 2 * 2 + 2
+    assert counted.call_count == (2 * 2 + 2) * encoder._forward.lanes
 
 
 def test_a_wrong_fused_form_steps_aside(dinov2, expected, monkeypatch, notes):

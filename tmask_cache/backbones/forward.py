@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -27,6 +29,10 @@ class Forward:
         self._fusing, self._compiling = FastPath("The fused backbone"), FastPath("Compiled code for the backbone")
         # In float32 the products take nearly all the time, and compiling them gains nothing.
         self._compile = device.type in _COMPILED_ON and dtype != torch.float32
+        # Threads that share a product wait for each other after every step, and for longer while one decodes video.
+        halved = device.type == "cpu" and backbone.standard is not None and torch.get_num_threads() % 2 == 0
+        self.lanes = 2 if halved else 1
+        """A batch is split into this many parts, which run side by side."""
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> list[Tensor]:
@@ -41,7 +47,25 @@ class Forward:
                 if out_of_memory(error):
                     raise
                 self._compiling.step_aside(type(error).__name__)
-        return self._fused.run(images)
+        if self.lanes == 1:
+            return self._fused.run(images)
+        parts = self._pool.map(self._fused.run, images.chunk(self.lanes))
+        return [torch.cat(tokens) for tokens in zip(*parts, strict=True)]
+
+    @functools.cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        """A thread for each lane, with its share of PyTorch's threads."""
+        threads, started = torch.get_num_threads(), threading.Barrier(self.lanes)
+
+        def take_share(lane: int) -> None:
+            started.wait(timeout=60)
+            torch.get_num_threads()  # A thread's first call resets its count, which must not come later.
+            torch.set_num_threads(max(1, threads // self.lanes))
+
+        pool = ThreadPoolExecutor(self.lanes)
+        list(pool.map(take_share, range(self.lanes)))
+        torch.set_num_threads(threads)  # The last count that was set is also every new thread's.
+        return pool
 
     @functools.cached_property
     def _fused(self) -> Fused:

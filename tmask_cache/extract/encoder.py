@@ -34,7 +34,7 @@ class Encoder:
         self._forward = Forward(backbone, blocks, identity.image_size, DTYPES[identity.precision], device)
         # Every batch is padded to full size, so a shard is cut into equal ones.
         rows, most = shard_rows(identity), max(1, _TOKENS_PER_BATCH[device.type] // identity.patches)
-        self._batch = math.ceil(rows / math.ceil(rows / most))
+        self._batch = self._forward.lanes * math.ceil(rows / math.ceil(rows / most))
         self._mean, self._std = (255 * torch.tensor(values, device=device) for values in (identity.mean, identity.std))
 
     @classmethod

@@ -9,6 +9,7 @@ from .commands.export import export_tokens as export_tokens
 from .commands.fit_threshold import fit_threshold as fit_threshold
 from .commands.info import workspace_info as workspace_info
 from .commands.paper import run_paper as run_paper
+from .commands.paper_settings import StudySettings as StudySettings
 from .commands.remove import list_stored as list_stored
 from .commands.remove import remove_stored as remove_stored
 from .commands.report import build_report as build_report
@@ -25,6 +26,7 @@ from .manifest.importing import import_auto as import_auto
 from .manifest.importing import import_csv as import_csv
 from .manifest.importing import import_driveact as import_driveact
 from .manifest.importing import import_folder as import_folder
+from .manifest.importing import store_manifest as store_manifest
 from .parallel.cluster import Cluster as Cluster
 from .predict.job import predict_video as predict_video
 from .predict.settings import PredictSettings as PredictSettings

@@ -4,6 +4,7 @@ import torch
 from tests.probes.test_fast_forms import batch, trained_looking
 from tmask_cache.bench import textbook
 from tmask_cache.data.windows import Batch
+from tmask_cache.probes import pooling
 from tmask_cache.tmask.distance import token_distances
 from tmask_cache.tmask.rules import Mask
 from tmask_cache.train.model import Model, Stack
@@ -18,13 +19,15 @@ MASKS = {
 
 @pytest.mark.parametrize("masks", MASKS)
 @pytest.mark.parametrize("name", ["attn", "tempo"])
-def test_each_probe_of_a_stack_has_the_textbooks_logits_and_gradients(name, masks, device):
+def test_each_probe_of_a_stack_has_the_textbooks_logits_and_gradients(name, masks, device, monkeypatch):
+    monkeypatch.setattr(pooling, "_ROWS_WORTH_A_COPY", 1)
+    monkeypatch.setattr(pooling, "_CPU_VALUES_AT_ONCE", 500)
     tokens, _ = batch(False, device)
     given = Batch(None, tokens, token_distances(tokens))
     models = [Model(trained_looking(name, seed, device), mask) for seed, mask in enumerate(MASKS[masks])]
     stack = Stack(models)
     ((_, logits),) = stack.passes(given, stack.keep(given, {}), training=True)
-    logits.square().sum().backward()
+    stack.backward(logits, 2 * logits)
     for number, model in enumerate(models):
         expected = getattr(textbook, f"textbook_{name}")(model.probe, tokens, model.keep(given, {}))
         expected.square().sum().backward()

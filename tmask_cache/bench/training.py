@@ -18,7 +18,7 @@ from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.settings import DataSettings, ProbeSettings
 from tmask_cache.system.hardware import DTYPES, has_bfloat16, training_precision
-from tmask_cache.system.memory import Budget
+from tmask_cache.system.memory import Budget, reusing_freed_memory
 from tmask_cache.tmask.rules import Mask
 from tmask_cache.train.learner import Learner, Recipe
 from tmask_cache.train.memory import plan_pace
@@ -66,9 +66,14 @@ def our_steps(data: Data, rig: Rig, name: str, probes: int = 1, queries: int | N
     for epoch in range(epochs):
         for _ in source.load(source.epoch(0, epoch).split(pace.clips_at_once)):
             pass
-    if cheap or rig.device.type != "cpu":
-        trainer.train_epoch(learners, 0)
-    return rig.rate(epochs * len(clips), lambda: [trainer.train_epoch(learners, epoch) for epoch in range(epochs)])
+
+    def rate() -> float:
+        with reusing_freed_memory(rig.device):
+            if cheap or rig.device.type != "cpu":
+                trainer.train_epoch(learners, 0)
+            return epochs * len(clips) / rig.seconds(lambda: [trainer.train_epoch(learners, e) for e in range(epochs)])
+
+    return rate
 
 
 def textbook_steps(data: Data, rig: Rig, name: str, probes: int = 1) -> tuple[Rate, str]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tmask_cache.probes.base import NORM_EPSILON, Clips, Shape, StackableProbe, inverse_norm, mlp, stacked_linear
-from tmask_cache.probes.pooling import attention_pool
+from tmask_cache.probes.pooling import attention_pool, centred
 
 
 class AttentiveProbe(StackableProbe):
@@ -34,21 +34,19 @@ class AttentiveProbe(StackableProbe):
         query, scale, shift = (weights[name][:, None] for name in ("query", "token_norm.weight", "token_norm.bias"))
 
         # The key bias and LayerNorm's shift add the same to every score, so they drop out.
-        projected = ((to_query * query[:, None]).sum(-1) + query_bias) * self.attention.head_dim**-0.5
-        directions = _centred((projected[..., None] * to_key).sum(2) * scale)
+        projected = (
+            (query @ to_query.flatten(1, 2).mT).view_as(query_bias) + query_bias
+        ) * self.attention.head_dim**-0.5
+        directions = centred((projected[:, :, None] @ to_key)[:, :, 0] * scale)
         factor = inverse_norm(clips.tokens) if clips.inverse_norm is None else clips.inverse_norm
         pooled = attention_pool(
             directions, clips.tokens.flatten(1, 2), factor.flatten(1), None if keep is None else keep.flatten(2)
         )
 
         # The attention weights sum to 1, so the value projection comes after the pooling, once for each head.
-        normed = torch.addcmul(shift[:, None], _centred(pooled), scale[:, None])
+        normed = torch.addcmul(shift[:, None], pooled, scale[:, None])
         values = (to_value @ normed.mT + value_bias[..., None]).flatten(1, 2).mT
         attended = query + stacked_linear(weights, "attention.out_proj", values)
         normed = F.layer_norm(attended, attended.shape[-1:], eps=NORM_EPSILON)
         normed = torch.addcmul(weights["mlp_norm.bias"][:, None], normed, weights["mlp_norm.weight"][:, None])
         return attended + stacked_linear(weights, "mlp.2", F.gelu(stacked_linear(weights, "mlp.0", normed)))
-
-
-def _centred(vectors: Tensor) -> Tensor:
-    return vectors - vectors.mean(-1, keepdim=True)

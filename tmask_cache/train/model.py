@@ -12,7 +12,7 @@ from torch import Tensor
 from tmask_cache.data.batches import Needs
 from tmask_cache.data.windows import Batch
 from tmask_cache.errors import UserError
-from tmask_cache.probes.base import Clips, Probe, StackableProbe, stacked_linear
+from tmask_cache.probes.base import Clips, Probe, StackableProbe
 from tmask_cache.probes.catalogue import BUILT_IN
 from tmask_cache.system.hardware import to_device
 from tmask_cache.system.plugins import seeded
@@ -75,7 +75,10 @@ class Single:
         return None if keep is None else keep[None]
 
     def passes(self, batch: Batch, keep: Tensor | None, training: bool) -> Iterator[tuple[slice, Tensor]]:
-        """Some clips, with their logits in training and else their embeddings: [models, clips, width]."""
+        """Some clips, with their logits in training and else their embeddings: [models, clips, width].
+
+        In training, `backward` follows each pass.
+        """
         (model,), tokens = self.models, batch.tokens
         count, queries = tokens.shape[1:-1].numel(), model.train_queries if training else None
         clips = Clips(
@@ -89,6 +92,9 @@ class Single:
         for start in range(0, len(clips), at_once):
             piece = slice(start, start + at_once)
             yield piece, self._run(replace(clips[piece], seed=int(batch.seeds[start])), training)[None]
+
+    def backward(self, logits: Tensor, gradient: Tensor) -> None:
+        logits.backward(gradient)
 
     def _run(self, clips: Clips, training: bool) -> Tensor:
         (model,), device = self.models, clips.tokens.device
@@ -117,6 +123,7 @@ class Stack:
         self.models, self._probe = list(models), models[0].probe
         parameters = [dict(model.probe.named_parameters()) for model in models]
         self.weights = {name: stack_in_place([p[name] for p in parameters]).requires_grad_() for name in parameters[0]}
+        self._classifier = self.weights["classifier.weight"].detach(), self.weights["classifier.bias"].detach()[:, None]
         masks = [model.mask for model in models]
         self._one_mask, self._taus = len(set(masks)) == 1, None
         if not self._one_mask and all(mask is None or mask.rule == "tmask" for mask in masks):
@@ -137,7 +144,20 @@ class Stack:
     def passes(self, batch: Batch, keep: Tensor | None, training: bool) -> Iterator[tuple[slice, Tensor]]:
         assert isinstance(self._probe, StackableProbe)
         embeddings = self._probe.embed_stack(self.weights, Clips(batch.tokens, inverse_norm=batch.inverse_norm), keep)
-        yield slice(None), stacked_linear(self.weights, "classifier", embeddings) if training else embeddings
+        if not training:
+            yield slice(None), embeddings
+            return
+        self._awaiting_backward, (weight, bias) = [embeddings], self._classifier
+        yield slice(None), torch.baddbmm(bias, embeddings.detach(), weight.mT)
+
+    def backward(self, logits: Tensor, gradient: Tensor) -> None:
+        """The last layer's gradients by hand, since autograd would take longer than all else of a linear probe."""
+        embeddings = self._awaiting_backward.pop()
+        for name, change in (("weight", torch.bmm(gradient.mT, embeddings.detach())), ("bias", gradient.sum(1))):
+            parameter = self.weights[f"classifier.{name}"]
+            parameter.grad = change if parameter.grad is None else parameter.grad.add_(change)
+        if embeddings.requires_grad:
+            embeddings.backward(torch.bmm(gradient, self._classifier[0]))
 
 
 Group = Single | Stack

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,40 +42,26 @@ class AdamW:
         rates: Sequence[float],
         decays: Sequence[float],
     ) -> None:
-        self._weights, self._state, self._decaying = weights, state, decaying
-        self._rate, self._decay = rates[0], decays[0]
-        self._moves: dict[str, Tensor] = {}
+        self._weights, self._decaying, self._moves = weights, decaying, dict[str, Tensor]()
+        self._state = {name: [state[f"{name}.{part}"] for part in STATE] for name in weights}
+        self._rate: Any = rates[0]
+        self._decay: Any = decays[0]
         if len(set(zip(rates, decays, strict=True))) > 1:
             self._moves = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-            self._rates, self._decays = torch.tensor([rates, decays]).to(next(iter(weights.values())).device)
+            self._rate, self._decay = torch.tensor([rates, decays]).to(next(iter(weights.values())).device)
 
-    @torch.no_grad()
     def step(self, share: float) -> None:
-        names = [name for name, weight in self._weights.items() if weight.grad is not None]
-        if self._moves:
-            # The kernel takes one rate. At a rate and a decay of 1 it leaves Adam's bare move, which each model scales.
-            self._update(self._moves, names, 1.0, 1.0)
-            rates = share * self._rates
-            kept = 1 - rates * self._decays
-            for name in names:
-                weight, by_model = self._weights[name], (-1, *[1] * (self._weights[name].ndim - 1))
-                if name in self._decaying:
-                    weight.mul_(kept.view(by_model))
-                weight.addcmul_(self._moves[name], rates.view(by_model))
-        else:
-            self._update(self._weights, [n for n in names if n in self._decaying], share * self._rate, self._decay)
-            self._update(self._weights, [n for n in names if n not in self._decaying], share * self._rate, 0.0)
-        self.forget_gradients()
-
-    def forget_gradients(self) -> None:
-        for weight in self._weights.values():
-            weight.grad = None
-
-    def _update(self, targets: Mapping[str, Tensor], names: list[str], lr: float, weight_decay: float) -> None:
-        means, squares, steps = ([self._state[f"{name}.{part}"] for name in names] for part in STATE)
+        weights = {name: weight.detach() for name, weight in self._weights.items() if weight.grad is not None}
+        rate = share * self._rate
+        kept = 1 - rate * self._decay
+        for name in self._decaying & weights.keys():
+            weights[name].mul_(_by_model(kept, weights[name]))
+        # The kernel takes one rate. At a rate and a decay of 1 it leaves Adam's bare move, which each model scales.
+        targets, lr, decay = (self._moves, 1.0, 1.0) if self._moves else (weights, rate, 0.0)
+        means, squares, steps = ([self._state[name][part] for name in weights] for part in range(len(STATE)))
         adamw(
-            [targets[name] for name in names],
-            [self._weights[name].grad for name in names],  # type: ignore[misc]
+            [targets[name] for name in weights],
+            [self._weights[name].grad for name in weights],  # type: ignore[misc]
             means,
             squares,
             [],
@@ -84,7 +71,18 @@ class AdamW:
             beta1=0.9,
             beta2=0.999,
             lr=lr,
-            weight_decay=weight_decay,
+            weight_decay=decay,
             eps=1e-8,
             maximize=False,
         )
+        for name, weight in weights.items() if self._moves else ():
+            weight.addcmul_(self._moves[name], _by_model(rate, weight))
+        self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None
+
+
+def _by_model(value: Any, weight: Tensor) -> Any:
+    return value.view(-1, *[1] * (weight.ndim - 1)) if isinstance(value, Tensor) else value

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from tmask_cache.data.windows import Batch, Source, Windows
 from tmask_cache.system.hardware import to_device
+from tmask_cache.system.memory import reusing_freed_memory
 from tmask_cache.system.progress import progress
 from tmask_cache.train.inference import infer
 from tmask_cache.train.learner import Learner
@@ -63,13 +63,16 @@ class _Team:
         self._priors = to_device(priors[:, None], device) if priors.any() else None
 
     def learn(self, batch: Batch, labels: Tensor, masks: Masks, update_clips: int) -> list[Tensor]:
-        """Add the batch's share of the gradients. Returns the losses of each pass, [models, clips]."""
+        """Add the batch's share of the gradients. Returns each pass's log-probabilities of the labels."""
         found = []
         for clips, logits in self.group.passes(batch, self.group.keep(batch, masks), training=True):
-            logits = logits if self._priors is None else logits + self._priors
-            losses = F.cross_entropy(logits.mT, labels[clips].expand(len(logits), -1), reduction="none")
-            losses.backward(torch.full_like(losses, 1 / update_clips))
-            found.append(losses.detach())
+            wanted = labels[None, clips, None].expand(logits.shape[0], -1, 1)
+            adjusted = logits.detach() if self._priors is None else logits.detach() + self._priors
+            log_probabilities = adjusted.log_softmax(-1)
+            found.append(log_probabilities.gather(-1, wanted))
+            # The cross-entropy's gradient is the probabilities, less 1 at the label.
+            gradient = log_probabilities.exp_().scatter_(-1, wanted, found[-1].expm1())
+            self.group.backward(logits, gradient.div_(update_clips))
         return found
 
 
@@ -85,7 +88,10 @@ class Trainer:
         lesson, epochs = self._lesson, self._recipe.epochs
         first = min(len(learner.curve) for learner in self._learners)
         due = time.monotonic() + CHECKPOINT_SECONDS
-        with progress(f"Training {what}", (epochs - first) * len(lesson.labels), "clips") as advance:
+        with (
+            reusing_freed_memory(self._device),
+            progress(f"Training {what}", (epochs - first) * len(lesson.labels), "clips") as advance,
+        ):
             for epoch in range(first, epochs):
                 active = [learner for learner in self._learners if len(learner.curve) == epoch and not learner.diverged]
                 if not active:
@@ -157,7 +163,7 @@ class Trainer:
         lesson.pace.persist(train_the_rest)
         # The only wait for the device in an epoch.
         means = (
-            torch.cat([loss for update in of_team for loss in update], 1).mean(1)
+            -torch.cat([part for update in of_team for part in update], 1).mean((1, 2))
             for of_team in zip(*losses, strict=True)
         )
         return {

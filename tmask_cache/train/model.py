@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tmask_cache.data.batches import Needs
 from tmask_cache.data.windows import Batch
@@ -40,7 +40,7 @@ class Model:
 
     @property
     def stackable(self) -> bool:
-        return self.built_in and isinstance(self.probe, StackableProbe)
+        return self.built_in and isinstance(self.probe, StackableProbe) and type(self.probe.classifier) is nn.Linear
 
     def keep(self, batch: Batch, masks: Masks) -> Tensor | None:
         if self.mask and self.mask not in masks:

@@ -47,12 +47,13 @@ def test_the_batch_shrinks_for_mps_running_out_of_memory_but_not_for_other_error
         tiny.patches(tiny.encoder_of(backbone, size=28), pixels)
 
 
-def test_a_callers_choice_of_convolution_precision_is_borne_and_kept(tmp_path):
+@pytest.mark.parametrize("choice", ["ieee", "tf32"])
+def test_a_callers_choice_of_convolution_precision_is_borne_and_kept(tmp_path, choice):
     tiny.from_transformers(tmp_path, "DINOv3ViTModel")
     settings = torch.backends.cudnn.conv
-    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    before, settings.fp32_precision = settings.fp32_precision, choice
     try:
         assert tiny.patches(tiny.encoder_of(tmp_path, precision="float16"), tiny.pixels(1))[0].isfinite().all()
-        assert settings.fp32_precision == "ieee"
+        assert settings.fp32_precision == choice
     finally:
         settings.fp32_precision = before

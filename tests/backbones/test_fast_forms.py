@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from tests.backbones import tiny
 from tmask_cache.backbones import forward, fused
+from tmask_cache.backbones.catalogue import load_backbone
 from tmask_cache.backbones.precision import LowPrecision
 from tmask_cache.backbones.products import Packed, Scratch, Strassen, unfused_attention
 
@@ -76,6 +77,15 @@ def test_a_frames_tokens_do_not_depend_on_its_neighbours(dinov2, expected, monke
     order = np.random.default_rng(0).permutation(150)[:77]
     assert torch.equal(tiny.patches(encoder, pixels)[0][order], tiny.patches(encoder, pixels[order])[0])
     assert not notes.text
+
+
+def test_patches_are_embedded_in_float32_at_every_precision(dinov2):
+    backbone, images = load_backbone(str(dinov2), tiny.SIZE), tiny.normalised(tiny.pixels(1))
+    exact, half = (
+        fused.Fused(backbone, [1], tiny.SIZE, dtype).run(images, lambda block, stream, tokens: stream)[0]
+        for dtype in (torch.float32, torch.float16)
+    )
+    assert torch.equal(half, exact)
 
 
 def test_two_lanes_give_the_same_tokens_and_leave_the_thread_count_alone(dinov2):

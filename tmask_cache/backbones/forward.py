@@ -72,7 +72,7 @@ class Forward:
         return Fused(self._backbone, self._blocks, self._image_size, self._dtype)
 
     def _library(self, images: Tensor) -> list[Tensor]:
-        with _convolutions("ieee" if self._dtype == torch.float32 else "tf32"):
+        with _exact_convolutions():
             return self._backbone.run(images, self._blocks)
 
     def _fused_agrees(self, images: Tensor) -> bool:
@@ -87,10 +87,10 @@ class Forward:
 
 
 @contextlib.contextmanager
-def _convolutions(precision: str) -> Iterator[None]:
-    """`cudnn.flags` would do this, but it raises once a caller has used the newer setting."""
+def _exact_convolutions() -> Iterator[None]:
+    """TF32 has too few digits for pixels. `cudnn.flags` raises once a caller has used this newer setting."""
     settings = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, settings.fp32_precision = settings.fp32_precision, precision
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
     try:
         yield
     finally:

@@ -59,18 +59,16 @@ class Fused:
         self._first_patch = self._tokens - (image_size // self._patch) ** 2
         scratch = Scratch() if strassen_pays(backbone.dim, dtype, kernel.device) else None
         self._start = F.pad(start, (0, 0, 0, self._tokens % 2 if scratch else 0))
-        # bfloat16 has too few digits for pixels.
-        self._pixel_type = torch.float32 if dtype == torch.bfloat16 else dtype
-        self._embed = product(kernel.permute(0, 2, 3, 1).flatten(1), None, self._pixel_type)
+        # Always float32: in float16 this one product puts CLIP's last tokens 2% off.
+        self._embed = product(kernel.permute(0, 2, 3, 1).flatten(1), None, torch.float32)
         layers = list(backbone.layers)[: max(blocks)]
         self._blocks = [Block(standard.block_weights(layer), standard, dtype, scratch) for layer in layers]
 
     def run(self, images: Tensor, step: Step = Block.apply) -> list[Tensor]:
         # [frames, grid row, grid column, y, x, colour]
         patches = images.unfold(2, self._patch, self._patch).unfold(3, self._patch, self._patch).movedim(1, -1)
-        patches = patches.to(self._pixel_type, memory_format=torch.contiguous_format).flatten(3).flatten(1, 2)
         stream = self._start.repeat(len(images), 1, 1)
-        stream[:, self._first_patch : self._tokens] += self._embed(patches)
+        stream[:, self._first_patch : self._tokens] += self._embed(patches.flatten(3).flatten(1, 2))
         stream, found = self._first_norm(stream), {}
         for number, block in enumerate(self._blocks, 1):
             stream = step(block, stream, self._tokens)

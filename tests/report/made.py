@@ -1,11 +1,13 @@
 """Workspaces whose runs are made up, so that the right figures are known."""
 
 import itertools
+from dataclasses import asdict
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tmask_cache.cache.identity import Identity, layer_name
 from tmask_cache.data.selection import CLIP_COLUMNS
 from tmask_cache.manifest.clips import SCHEMA, Manifest
 from tmask_cache.manifest.fingerprint import view_digests
@@ -23,6 +25,8 @@ from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
 
 HOSTILE = ["<b>bold</b>", "50% & #1", "_under_score", "$x^$ {\\}", "=1+1", "[Größe] 喝水", "*a--b~|`", '"q", -1']
+ENCODING = {"weights": "w", "architecture": "a", "image_size": 224, "fit": "crop", "mean": [], "std": [], "blocks": 12}
+ENCODING |= {"preprocessing": 1, "precision": "float32", "storage": "uint8", "patches": 4, "dim": 8}
 
 
 class Made:
@@ -63,12 +67,14 @@ class Made:
         `validation` is the recorded balanced accuracy, or "scored" for what `right` gives.
         """
         calibration = settings.pop("calibration", None)
-        cache = settings.pop("fingerprint", "c" * 16)
+        cache = {"backbone": settings.get("backbone", "dinov2-base"), "layer": layer_name(settings.get("layer"), 12)}
+        cache = Identity(**ENCODING | cache | settings.pop("encoding", {}))
         mask = settings.setdefault("mask", "none")
         base = {"task": self.task, "split": 0, "train_view": self.views[:1], "lr": 1e-3, "backbone": "dinov2-base"}
-        base |= {"delta": 0.1} if mask != "none" and "tau" not in settings else {}
+        base |= {"delta": 0.1} if mask in ("tmask", "random") and "tau" not in settings else {}
         settings = ProbeSettings(**base | settings).model_dump(mode="json")
-        tau = None if mask == "none" else settings["tau"] or 0.1 + settings["delta"]
+        tau = settings["tau"] if settings["delta"] is None else 0.1 + settings["delta"]
+        share = 0.0 if mask == "none" else tau or 0.25
         table = self.manifest.select(self.task, settings["split"], views or (), ["test"])
         held_out = self.manifest.select(self.task, settings["split"], settings["train_view"], ["val"])
         table = pa.concat_tables([held_out, table]).select(CLIP_COLUMNS)
@@ -82,7 +88,7 @@ class Made:
         short = labels == 0
         added = {
             "short": pa.array(short),
-            "masked_share": pa.array(np.where(short, 2, 1) * (tau or 0.0)),
+            "masked_share": pa.array(np.where(short, 2, 1) * share),
             "logits": vector_column(np.eye(len(self.classes))[predicted]),
             "embedding": vector_column(embeddings),
         }
@@ -98,13 +104,13 @@ class Made:
             validation = Scores(balanced=validation, top1=0, top5=0, clips=1)
         run = Run(
             **{
-                "folder": self.workspace.runs / f"{mask}-{digest([settings, cache, record])}",
+                "folder": self.workspace.runs / f"{mask}-{digest([settings, cache.fingerprint, record])}",
                 "settings": settings,
                 "classes": self.classes,
                 "class_counts": [training.count(name) for name in self.classes],
                 "manifest": view_digests(self.manifest.select(self.task, settings["split"])),
-                "cache_fingerprint": cache,
-                "cache_identity": {"backbone": settings["backbone"], "image_size": 224},
+                "cache_fingerprint": cache.fingerprint,
+                "cache_identity": asdict(cache),
                 "tau": tau,
                 "parameters": 1234,
                 "validation": validation,
@@ -112,7 +118,7 @@ class Made:
                 **(record or {}),
             }
         )
-        return run.save(table, np.full((len(results.views), 4), tau, np.float32) if tau else None)
+        return run.save(table, np.full((len(results.views), 4), share, np.float32) if share else None)
 
     def calibrate(self, base, right=lambda clip: True, *, validation="scored", **settings):
         """Its sample has ten clips and ten generated rows of each class, with the classes far apart."""

@@ -25,7 +25,7 @@ def headline(made, heading="Cross-view: Balanced"):
 
 
 def unused(made):
-    return {run.name: reason for run, reason in read_records(made.workspace).unused}
+    return read_records(made.workspace).unused
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,9 @@ def unused(made):
         {"frames": 8},
         {"fps": 5},
         {"sampling": "spread"},
-        {"fingerprint": "d" * 16},
+        {"encoding": {"weights": "other"}},
+        {"layer": 6},
+        {"probe_option": {"width": 8}},
         {"train_queries": 64},
         {"balance": True},
         {"augment": 2},
@@ -61,7 +63,7 @@ def test_each_training_view_and_task_is_a_chapter(made):
     made.run(train_view="side")
     made.task = "coarse"
     made.run()
-    chapters = [(own.task, own.train_views, len(own.methods)) for own in read_records(made.workspace).experiments]
+    chapters = [(e.task, e.train_views, len(e.methods)) for e in read_records(made.workspace).experiments]
     assert chapters == [("default", ["front"], 1), ("default", ["side"], 1), ("coarse", ["front"], 1)]
 
 
@@ -173,3 +175,46 @@ def test_own_probes_are_methods_like_any_other(made):
     for probe in ("mine:Probe", "tempo", "linear"):
         made.run(probe=probe)
     assert headline(made, "Method") == ["Linear", "Tempo", "mine:Probe"]
+
+
+@pytest.mark.parametrize(
+    ("other", "names"),
+    [
+        ({"layer": 6}, ["layer 6", "layer 12"]),
+        ({"encoding": {"fit": "pad"}}, ["fit crop", "fit pad"]),
+        ({"encoding": {"image_size": 112}}, ["112 px", "224 px"]),
+    ],
+)
+def test_setups_are_named_by_what_their_caches_differ_in(made, other, names):
+    made.run()
+    made.run(**other)
+    assert headline(made, "Setup") == [f"dinov2-base, {name}" for name in names]
+
+
+@pytest.mark.parametrize("differing", [{"tau": 0.5}, {"code": ", mask version 2"}, {"test_data": "other"}])
+def test_seeds_that_differ_in_tau_code_or_test_videos_are_not_averaged(made, differing):
+    old = made.run(mask="tmask")
+    new = made.run(wrong, mask="tmask", seed=1, record=differing)
+    assert (headline(made), headline(made, "Runs")) == ([0], [1])
+    assert new.name in unused(made)[old.name]
+
+
+def test_of_seeds_scored_on_different_clips_the_one_with_most_is_shown(made):
+    made.run()
+    fewer = made.run(wrong, seed=1, keep=lambda clip: clip["subject"] != "s0-0")
+    assert (headline(made), list(unused(made))) == ([100], [fewer.name])
+
+
+def test_old_code_is_neither_averaged_over_splits_nor_a_candidate_nor_a_baseline(made):
+    mine = {"probe": "mine:Probe"}
+    old = [made.run(**mine, **other, validation=99, record={"code": "old"}) for other in ({"split": 1}, {"lr": 1})]
+    made.run(**mine, mask="topk", record={"code": "old"})
+    made.run(wrong, **mine, record={"code": "new"})
+    assert sorted(headline(made)) == [0, 100] and set(unused(made)) == {run.name for run in old}
+    assert "nothing to subtract" in made.text(differences_section)
+
+
+def test_runs_on_replaced_videos_are_not_subtracted_though_no_cache_can_tell(made):
+    made.run(record={"test_data": "before"})
+    made.run(mask="tmask", record={"test_data": "after"})
+    assert "nothing to subtract" in made.text(differences_section)

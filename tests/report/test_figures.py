@@ -9,14 +9,17 @@ from tests.report.made import Made, column
 from tmask_cache.manifest.poses import Pose
 from tmask_cache.report.contents import SECTIONS, read_records
 from tmask_cache.report.render.document import Plot
+from tmask_cache.report.render.tables import as_csv, as_latex
 from tmask_cache.report.sections.ablations import ablations_section
 from tmask_cache.report.sections.accuracy import accuracy_section
 from tmask_cache.report.sections.classes import classes_section, confusion
 from tmask_cache.report.sections.differences import differences_section
-from tmask_cache.report.sections.masks import dimmed
+from tmask_cache.report.sections.layers import layers_section
+from tmask_cache.report.sections.masks import dimmed, masks_section
 from tmask_cache.report.sections.published import published_section
 from tmask_cache.report.sections.views import views_section
 from tmask_cache.report.strips import Strip
+from tmask_cache.runs.chance import leads_over_guessing
 
 
 def knows(labels):
@@ -99,8 +102,8 @@ def test_the_random_mask_stands_beside_t_mask_at_its_own_threshold(tmp_path):
     made.run(knows(""), mask="random", delta=0.3, validation=99)
     rows = made.table(ablations_section, "masking")
     assert [(row["Mask"], row["tau"], row["Cross-view: Top-1"]) for row in rows] == [
-        ("none", None, 25),
-        ("random", 0.2, 50),
+        ("no mask", None, 25),
+        ("random mask", 0.2, 50),
         ("T-Mask", 0.2, 75),
     ]
     assert column(made.table(accuracy_section, "accuracy"), "Method") == ["STEP", "STEP + T-Mask"]
@@ -115,17 +118,77 @@ def test_a_threshold_that_masks_nothing_is_pointed_out(tmp_path):
     assert "masks next to nothing" in made.text(accuracy_section)
 
 
-def test_a_view_that_lacks_a_class_is_pointed_out(tmp_path):
+def test_a_view_that_lacks_a_class_in_any_split_is_pointed_out_in_the_latex(tmp_path):
+    made = Made(tmp_path, splits=2)
+    made.run()
+    made.run(split=1, keep=lambda clip: (clip["view"], clip["label"]) != ("top", "a"))
+    for section in (accuracy_section, views_section):
+        assert "lack test clips of some classes: top in split 1 (a)." in as_latex(made.blocks(section)[0], "")
+
+
+def test_a_score_that_is_not_above_guessing_is_marked_in_every_form(tmp_path):
     made = Made(tmp_path)
-    made.run(keep=lambda clip: (clip["view"], clip["label"]) != ("top", "a"))
-    assert "lack test clips of some classes: top (3 classes, 9 clips)." in made.text(accuracy_section)
+    leads = leads_over_guessing(made.run(knows("a")))
+    assert leads["trained_view"] > 0 >= leads["cross_view"]
+    table = made.blocks(accuracy_section)[0]
+    assert r"$100.00$ & $100.00$ & $100.00$ & ${}^\dagger25.00$" in as_latex(table, "")
+    assert "Not above guessing" in as_latex(table, "") and "Cross-view: Balanced (not above guessing)" in as_csv(table)
+    made.run(knows("abcd"))
+    assert "guessing" not in as_latex(made.blocks(accuracy_section)[0], "")
+
+
+def test_top_5_is_said_to_say_nothing_only_where_it_is_100(tmp_path):
+    made = Made(tmp_path)
+    run = made.run()
+    assert "says nothing" in made.text(accuracy_section)
+    views = {name: scores.model_copy(update={"unknown_labels": 1}) for name, scores in run.test.views.items()}
+    run.model_copy(update={"test": run.test.model_copy(update={"views": views})}).save()
+    assert "says nothing" not in made.text(accuracy_section) and "training lacks" in made.text(accuracy_section)
+
+
+def test_the_layer_is_chosen_on_validation_clips_whatever_the_test_says(tmp_path):
+    made = Made(tmp_path)
+    made.run(validation=70, encoding={"blocks": None})
+    assert not made.blocks(layers_section)
+    made.run(knows("ab"), layer=8, validation=60)
+    made.run(knows("a"), layer=8, lr=0.1, validation=90)
+    made.run(knows("abc"), layer=4, validation=80)
+    made.run(layer=4, probe="attn")
+    rows = made.table(layers_section, "layers")
+    headings = "Method", "Layer", "Validation: Balanced", "Test, cross-view: Balanced", "Chosen for split"
+    assert [column(rows, heading) for heading in headings] == [
+        ["STEP; dinov2-base"] * 3,
+        [4, 8, 12],
+        [80, 90, 70],
+        [75, 25, 100],
+        [None, "0", None],
+    ]
+    (axes,) = made.blocks(layers_section)[0].figure.axes
+    drawn = [np.array(line.get_data(), float).tolist() for line in axes.lines]
+    assert drawn == [[[4, 8, 12], y] for y in ([80, 90, 70], [100] * 3, [75, 25, 100])] + [[[8, 8], [0, 1]]]
+
+
+def test_every_rule_is_paired_with_no_mask_and_told_apart_by_its_options(tmp_path):
+    made = Made(tmp_path, subjects=8)
+    made.run(knows("ab"))
+    made.run(knows("a"), mask="topk", mask_option={"k": 2})
+    made.run(knows("abc"), mask="topk", mask_option={"k": 4})
+    made.run(mask="mine:rule")
+    rows = made.table(differences_section, "differences")[1::2]
+    assert [(row["Method"], row["Top-1: Difference"], row["Top-1: Verdict"]) for row in rows] == [
+        ("STEP + mine:rule", 50, "Mask better"),
+        ("STEP + topk(k=2)", -25, "Mask worse"),
+        ("STEP + topk(k=4)", 25, "Mask better"),
+    ]
+    assert column(made.table(accuracy_section, "accuracy"), "Masked %") == [None, 31.25, 31.25, 31.25]
+    assert len({block.name for block in made.blocks(masks_section) if isinstance(block, Plot)}) == 3
 
 
 def test_one_view_one_seed_and_one_probe_give_what_they_can(tmp_path):
     made = Made(tmp_path, views=["front"], subjects=1)
     made.run(probe="linear")
     said = " ".join(made.text(section) for section in SECTIONS.values())
-    for missing in ("no cross-view figures", "one seed", "both with and without T-Mask", "no silhouette score"):
+    for missing in ("no cross-view figures", "one seed", "both with and without a mask", "no silhouette score"):
         assert missing in said
     assert not any(isinstance(block, Plot) for block in made.blocks(views_section))
 

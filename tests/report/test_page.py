@@ -25,7 +25,7 @@ from tmask_cache.report.render.tables import as_csv, as_latex, latex_text
 CLASSES = HOSTILE + [f"looking_or_moving_around_in_the_cabin (e.g. searching) {n}" for n in range(34 - len(HOSTILE))]
 VIEWS = ["<b>$front$", "_side 50%", "=1+1"]
 MEASURE = """<script>onload = () => {
-  document.querySelectorAll("details").forEach(own => own.open = true);
+  document.querySelectorAll("details").forEach(table => table.open = true);
   const page = document.documentElement, all = selector => [...document.querySelectorAll(selector)];
   document.body.textContent = JSON.stringify({
     overflow: page.scrollWidth - page.clientWidth,
@@ -50,6 +50,7 @@ def report(tmp_path_factory):
     made = Made(tmp_path_factory.mktemp("names"), CLASSES, VIEWS, subjects=1, poses=poses)
     for mask in ("none", "tmask"):
         run = made.run(mask=mask, backbone="hf:<b>_%$")
+    made.run(lambda clip: False, backbone="hf:<b>_%$", layer=6)
     for settings in ({}, {"head": "plain"}, {"augment": 0}):
         made.calibrate(run, **settings)
     return tc.build_report(made.workspace)
@@ -134,15 +135,5 @@ def test_in_a_browser_the_page_fits_shows_its_figures_and_keeps_names_as_text(re
 
 
 def test_a_command_is_set_as_code_and_a_name_beside_it_stays_text(tmp_path):
-    page, *_ = write_report(tmp_path, "", [], [Chapter("", "", [Section("", ["`<a>`: `tmask-cache <b>`."])])])
-    assert "<p>`&lt;a&gt;`: <code>tmask-cache &lt;b&gt;</code>.</p>" in page.read_text(encoding="utf-8")
-
-
-def test_a_new_report_removes_its_forerunners_files_and_no_others(tmp_path):
-    def write(name):
-        return write_report(tmp_path, "", [], [Chapter("", "", [Section("", [Table(name, "", "", "ab", ["xy"])])])])
-
-    write("old")
-    (tmp_path / "tables/mine.csv").write_text("mine")
-    write("new")
-    assert sorted(file.name for file in (tmp_path / "tables").iterdir()) == ["mine.csv", "new.csv", "new.tex"]
+    page, *_ = write_report(tmp_path, "", [], [Chapter("", "", [Section("", ["`<a>`: `tmask-cache '`<b>'`."])])])
+    assert "<p>`&lt;a&gt;`: <code>tmask-cache &#39;`&lt;b&gt;&#39;</code>.</p>" in page.read_text(encoding="utf-8")

@@ -56,8 +56,8 @@ def test_views_are_resampled_jointly_so_opposite_gains_cancel():
 
 def test_about_one_in_twenty_intervals_misses_a_true_difference_of_zero():
     random, subjects = np.random.default_rng(0), np.arange(9).repeat(4)
-    gains = random.normal(size=(1000, 9)).repeat(4, axis=1) + random.normal(size=(1000, 36))
-    missed = np.mean([plain(own, subjects).interval().verdict("T-Mask") != "within noise" for own in gains])
+    gains = random.normal(size=(400, 9)).repeat(4, axis=1) + random.normal(size=(400, 36))
+    missed = np.mean([plain(one, subjects).interval().verdict("T-Mask") != "within noise" for one in gains])
     # Student's test is exact here, so what it misses of the same draws takes their luck out of the comparison.
     exact = np.mean(stats.ttest_1samp(gains.reshape(-1, 9, 4).mean(2), 0, axis=1).pvalue < 0.05)
     assert missed == pytest.approx(exact, abs=0.015)

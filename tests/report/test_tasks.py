@@ -34,7 +34,7 @@ def test_all_three_right_is_joined_clip_by_clip_and_averaged_over_splits(tmp_pat
     # Each task misses one class of four: another one each on test clips of the first split, else the same one.
     for (task, missed), split in itertools.product(zip(TRIPLET, "abc", strict=True), range(2)):
         missed = "a" if split else missed
-        run(made, task, lambda clip, own=missed: clip["label"] != (own if clip["part"] == "test" else "d"), split=split)
+        run(made, task, lambda clip, one=missed: clip["label"] != (one if clip["part"] == "test" else "d"), split=split)
     rows = table(made)
     assert column(rows, "Labels") == ["Action", "Object", "Location", "All three right"]
     assert [top1(row) for row in rows] == [[75, 75, 75]] * 3 + [[75, 50, 50]]

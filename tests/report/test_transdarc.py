@@ -75,7 +75,7 @@ def test_each_combination_of_components_has_its_row_and_only_the_whole_is_a_head
     assert probe["Test, trained view: Top-1"] == 50
     switches = [tuple(row[:4]) for row in figures(rows)]
     assert (len(set(switches)), switches[0], switches[-1]) == (16, ("off",) * 4, ("1,000", "1,000", "1", "30"))
-    assert column(rows, "Test, trained view: Top-1") == [100 - 25 * own.count("off") for own in switches]
+    assert column(rows, "Test, trained view: Top-1") == [100 - 25 * row.count("off") for row in switches]
     assert [row["Component: Rare-to-common"] for row in rows[1:5]] == ["1,000", "off", "off", "off"]
     assert column(made.table(accuracy_section, "accuracy"), "Method") == ["STEP", "STEP + TransDARC"]
 

@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Out = Annotated[str | None, typer.Option(metavar="FOLDER", help="Where to write. Default: the workspace's report/.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Also replace files that the report did not write.")]
 
 
 @command(app, "report")
-def report(workspace: str | None, out: Out = None) -> Outcome:
+def report(workspace: str | None, out: Out = None, overwrite: Overwrite = False) -> Outcome:
     """Write one HTML page on all saved runs, with each table as CSV and LaTeX and each figure as PDF."""
-    written = tmask_cache.build_report(workspace, out=out)
+    written = tmask_cache.build_report(workspace, out=out, overwrite=overwrite)
 
     def text() -> None:
         if written.unused_runs:
@@ -49,10 +50,13 @@ def paper(
     workspace: str | None,
     seeds: Seeds = None,
     out: Out = None,
+    overwrite: Overwrite = False,
     dry_run: DryRun = False,
 ) -> Outcome:
     """Run the T-Mask study: extract what it needs, train its pipelines and write the report."""
-    study = tmask_cache.run_paper(settings, workspace, compute, seeds=seed_list(seeds), dry_run=dry_run, out=out)
+    study = tmask_cache.run_paper(
+        settings, workspace, compute, seeds=seed_list(seeds), dry_run=dry_run, out=out, overwrite=overwrite
+    )
 
     def plan() -> None:
         at_most = "At most " if settings.all_splits else ""

@@ -42,6 +42,7 @@ def run_paper(
     seeds: Sequence[int] = (),
     dry_run: bool = False,
     out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Study:
     """Extract what the study needs, run its pipelines and write the report. Finished work is reused."""
     # Here, so that a report by itself loads neither PyTorch nor a decoder.
@@ -99,7 +100,7 @@ def run_paper(
     if dry_run:
         return Study(frames_needed, size, runs, None, [])
     log.info("Writing the report.")
-    report = build_report(workspace, out=out)
+    report = build_report(workspace, out=out, overwrite=overwrite)
     return Study(frames_needed, size, runs, report.page, report.files)
 
 

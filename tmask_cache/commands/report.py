@@ -21,13 +21,16 @@ class Report:
     """Why each of these is in no table."""
 
 
-def build_report(workspace: PathLike | None = None, *, out: PathLike | None = None) -> Report:
-    """Write the report on a workspace's saved runs into `out`, by default its `report` folder."""
+def build_report(workspace: PathLike | None = None, *, out: PathLike | None = None, overwrite: bool = False) -> Report:
+    """Write the report on a workspace's saved runs into `out`, by default its `report` folder.
+
+    Without `overwrite`, it replaces only files that an earlier report wrote and that are unchanged since.
+    """
     workspace = Workspace(workspace)
     records = read_records(workspace)
     for experiment in records.experiments:
         for method in illustrated(experiment).values():
             make_strips(workspace, records.manifest, method.first)
     notices = [_SYNTHETIC] if (records.manifest.root / _SYNTHETIC_MARKER).exists() else []
-    files = write_records(records, user_path(out) if out else workspace.report, notices)
-    return Report(files[0], files, {run.name: reason for run, reason in records.unused})
+    files = write_records(records, user_path(out) if out else workspace.report, notices, overwrite)
+    return Report(files[0], files, records.unused)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import DEFAULT, Manifest
-from tmask_cache.manifest.store import load_manifest
 from tmask_cache.report.experiment import Experiment
 from tmask_cache.report.methods import grouped
-from tmask_cache.report.records import sort_out
-from tmask_cache.report.render.document import Block, Chapter, Section
+from tmask_cache.report.records import comparable, sound_runs
+from tmask_cache.report.render.document import Block, Chapter, Section, Table
 from tmask_cache.report.render.page import write_report
 from tmask_cache.report.render.plots import house_style
 from tmask_cache.report.sections.ablations import ablations_section
@@ -18,19 +17,22 @@ from tmask_cache.report.sections.accuracy import accuracy_section
 from tmask_cache.report.sections.classes import classes_section
 from tmask_cache.report.sections.differences import differences_section
 from tmask_cache.report.sections.embeddings import embeddings_section
+from tmask_cache.report.sections.layers import layers_section
 from tmask_cache.report.sections.masks import masks_section, threshold_section
-from tmask_cache.report.sections.provenance import provenance_section, unused_table
+from tmask_cache.report.sections.provenance import provenance_section
 from tmask_cache.report.sections.published import published_section
 from tmask_cache.report.sections.shortcuts import shortcuts_section
 from tmask_cache.report.sections.tasks import tasks_section
 from tmask_cache.report.sections.transdarc import transdarc_section
 from tmask_cache.report.sections.views import views_section
-from tmask_cache.runs.record import Run, list_runs
+from tmask_cache.report.suggestions import suggested
+from tmask_cache.runs.current import Present
 from tmask_cache.workspace import Workspace
 
 SECTIONS: dict[str, Callable[[Experiment], Iterable[Block]]] = {
     "Accuracy": accuracy_section,
-    "Does T-Mask help?": differences_section,
+    "Layers": layers_section,
+    "Does the mask help?": differences_section,
     "Quicker training": shortcuts_section,
     "TransDARC": transdarc_section,
     "Beside the paper": published_section,
@@ -49,43 +51,48 @@ _NO_CHOICE = "Its method has several tuned values, and no validation clips to ch
 class Records:
     manifest: Manifest
     experiments: list[Experiment]
-    unused: list[tuple[Run, str]]
+    unused: dict[str, str]
+    """Why each of these runs is in no table."""
 
 
 def read_records(workspace: Workspace) -> Records:
-    manifest, runs = load_manifest(workspace), list_runs(workspace)
-    if not runs:
+    present = Present(workspace)
+    manifest, (sound, unsound) = present.manifest, sound_runs(present)
+    if not sound and not unsound:
         raise UserError(
-            f"{workspace.root} has no finished run to report on. Run `tmask-cache train-probe` or `tmask-cache paper`."
+            f"{workspace.root} has no finished run to report on. Make one with train-probe or paper. "
+            f"{suggested(workspace, 'info')} shows what is ready."
         )
-    current, unused = sort_out(runs, manifest)
-    groups = grouped(current, lambda run: (run.settings["task"], tuple(sorted(run.settings["train_view"]))))
+    runs, unused = comparable(sound, workspace)
+    groups = grouped(runs, lambda run: (run.identity.task, tuple(sorted(run.identity.train_view))))
     order = sorted(groups, key=lambda key: (key[0] != manifest.default_task, key))
-    experiments = [Experiment(workspace, manifest, groups[key]) for key in order]
-    used = {run.name for own in experiments for method in own.methods for run in method.candidates}
-    for run in current:
-        if run.status == "done" and run.name not in used:
-            unused.append((run, _NO_CHOICE if run.validation is None else "Its settings diverged on another seed."))
+    experiments = [Experiment(workspace, manifest, groups[key], sound) for key in order]
+    used = {run.name for experiment in experiments for method in experiment.methods for run in method.candidates}
+    for run in (run for run in runs if run.name not in used):
+        unused.setdefault(run.name, "Its settings diverged on another seed." if run.validation else _NO_CHOICE)
+    unused = dict(sorted((unsound | unused).items()))
     if not used:
-        reasons = some((f"{run.name}: {reason}" for run, reason in unused), separator="\n  ")
-        raise UserError(f"No run in {workspace.root} can be reported on:\n  {reasons}\nTrain or evaluate them again.")
-    return Records(manifest, [own for own in experiments if own.methods], unused)
+        reasons = some((f"{name}: {reason}" for name, reason in unused.items()), separator="\n  ")
+        raise UserError(f"No run in {workspace.root} can be reported on:\n  {reasons}")
+    return Records(manifest, [experiment for experiment in experiments if experiment.methods], unused)
 
 
-def write_records(records: Records, folder: Path, notices: Sequence[str] = ()) -> list[Path]:
+def write_records(records: Records, folder: Path, notices: Sequence[str] = (), overwrite: bool = False) -> list[Path]:
     """Each task and choice of training views is a chapter, and only the table of label sets spans two."""
     chapters, several, notices = [], len(records.experiments) > 1, list(notices)
     with house_style():
-        for number, same in enumerate(grouped(records.experiments, lambda own: tuple(own.train_views)).values(), 1):
+        for number, same in enumerate(grouped(records.experiments, lambda e: tuple(e.train_views)).values(), 1):
             if blocks := list(tasks_section(same)):
                 title = f"Trained on {', '.join(same[0].train_views)}, all tasks"
                 chapters.append(Chapter(title, f"all-{number}-", [Section("Label sets", blocks)]))
         for number, experiment in enumerate(records.experiments, 1):
-            sections = [Section(title, own) for title, fill in SECTIONS.items() if (own := list(fill(experiment)))]
+            sections = [Section(title, shown) for title, fill in SECTIONS.items() if (shown := list(fill(experiment)))]
             task = "" if experiment.task == DEFAULT else f", task {experiment.task}"
             title = f"Trained on {', '.join(experiment.train_views)}{task}"
             chapters.append(Chapter(title, f"{number}-" * several, sections))
         if records.unused:
             notices.append(f"Runs that could not be used: {len(records.unused):,}. They are listed at the end.")
-            chapters.append(Chapter("Left out", "", [Section("Unused runs", [unused_table(records.unused)])]))
-        return write_report(folder, f"T-Mask study: {records.manifest.root.name}", notices, chapters)
+            caption, rows = "They are still in the workspace.", list(records.unused.items())
+            table = Table("unused-runs", "Runs that are in no table", caption, ["Run", "Reason"], rows, grouped=False)
+            chapters.append(Chapter("Left out", "", [Section("Unused runs", [table])]))
+        return write_report(folder, f"T-Mask study: {records.manifest.root.name}", notices, chapters, overwrite)

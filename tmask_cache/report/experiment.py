@@ -1,17 +1,30 @@
 """All that the sections of one chapter draw on: the methods of one task and one choice of training views."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean, stdev
 
 from tmask_cache.manifest.clips import Manifest
-from tmask_cache.report.components import fullness, recipe, switched_off
-from tmask_cache.report.methods import Method, gather, grouped, values_of
+from tmask_cache.report.methods import (
+    COMPONENTS,
+    CONTROL,
+    NO_MASK,
+    T_MASK,
+    Method,
+    by_split,
+    gather,
+    grouped,
+    mask_name,
+    method_key,
+)
 from tmask_cache.report.outcomes import Outcomes
-from tmask_cache.report.render.document import Heading, Number
+from tmask_cache.report.render.document import Cell, Heading, Number, Table
+from tmask_cache.runs.choice import choose_on_validation
+from tmask_cache.runs.identity import PREFIX
 from tmask_cache.runs.record import Run
+from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
 
 METRIC_NAMES = {"balanced": "Balanced", "top1": "Top-1", "top5": "Top-5"}
@@ -45,9 +58,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class Pair:
-    """T-Mask and the same probe without a mask, cut down to the splits, seeds and clips that both have."""
+    """A masked method and the same probe without a mask, cut down to the splits, seeds and clips that both have."""
 
-    baseline: Method
     masked: Method
     baseline_runs: list[Run]
     masked_runs: list[Run]
@@ -55,15 +67,11 @@ class Pair:
 
 def average(runs: Sequence[Run], value: Callable[[Run], float | None], digits: int = 2) -> Number | None:
     """The mean over splits of the mean over seeds, and the deviation of all runs. None if any run has no value."""
-    found = [(run.settings["split"], own) for run in runs if (own := value(run)) is not None]
+    splits = [[number for run in split if (number := value(run)) is not None] for split in by_split(runs)]
+    found = [float(number) for split in splits for number in split]
     if not found or len(found) < len(runs):
         return None
-    mean = fmean(fmean(own for _, own in split) for split in grouped(found, lambda entry: entry[0]).values())
-    return Number(mean, stdev(float(own) for _, own in found) if len(found) > 1 else None, digits)
-
-
-def accuracy(runs: Sequence[Run], scope: Scope | None, metric: str) -> Number | None:
-    return average(runs, lambda run: scope.score(run, metric)) if scope else None
+    return Number(fmean(map(fmean, splits)), stdev(found) if len(found) > 1 else None, digits)
 
 
 def validation(runs: Sequence[Run], metric: str) -> Number | None:
@@ -71,7 +79,7 @@ def validation(runs: Sequence[Run], metric: str) -> Number | None:
 
 
 def masked_percent(runs: Sequence[Run], scope: Scope) -> Number | None:
-    share = accuracy(runs, scope, "masked_fraction")
+    share = average(runs, lambda run: scope.score(run, "masked_fraction"))
     return share and Number(100 * share.value, digits=1)
 
 
@@ -83,12 +91,19 @@ def one_view(view: str) -> Scope:
     return Scope(view, (view,), pooled=False)
 
 
+def switches(method: Method) -> tuple[int, ...]:
+    """The settings of a calibration's components, and then whether it has the attention head. 0 is off."""
+    settings = CalibrationSettings.of(method.identity)
+    return *(getattr(settings, name) for name in COMPONENTS), settings.head == "attention"
+
+
 class Experiment:
-    def __init__(self, workspace: Workspace, manifest: Manifest, runs: Sequence[Run]) -> None:
-        self.workspace, self.manifest, self.runs = workspace, manifest, runs
-        self.task: str = runs[0].settings["task"]
-        self.train_views: list[str] = sorted(runs[0].settings["train_view"])
+    def __init__(self, workspace: Workspace, manifest: Manifest, runs: Sequence[Run], sound: Sequence[Run]) -> None:
+        """`sound` has all runs that are whole and current, those that are in no table included."""
+        self.workspace, self.manifest, self.sound = workspace, manifest, {run.name: run for run in sound}
+        self.task, self.train_views = str(runs[0].identity.task), sorted(runs[0].identity.train_view)
         self.methods = gather(runs)
+        self.chosen = {run.name for run in choose_on_validation(runs, across_layers=True)}
         self._outcomes: dict[tuple[str, str], Outcomes] = {}
 
     def outcomes(self, run: Run, part: str = "test") -> Outcomes:
@@ -121,22 +136,44 @@ class Experiment:
 
     def _scope(self, name: str, pooled: bool) -> Scope | None:
         """The views that most methods have. A method that lacks one of them gets no mean."""
-        own = [view for view in self.views if (view in self.train_views) == pooled]
+        views = [view for view in self.views if (view in self.train_views) == pooled]
         counts = Counter(
-            tuple(view for view in own if all(run.test and view in run.test.views for run in method.runs))
+            tuple(view for view in views if all(run.test and view in run.test.views for run in method.runs))
             for method in self.methods
         )
-        views = max((views for views in counts if views), key=lambda views: (counts[views], len(views)), default=())
-        return Scope(name, views, pooled) if views else None
+        most = max(filter(None, counts), key=lambda some: (counts[some], len(some)), default=())
+        return Scope(name, most, pooled) if most else None
 
-    def score_columns(self, metrics: Iterable[str] = METRIC_NAMES) -> list[Heading]:
-        return [(scope.name, METRIC_NAMES[metric]) for scope in self.scopes for metric in metrics]
+    def accuracy(self, runs: Sequence[Run], scope: Scope | None, metric: str) -> Number | None:
+        number = average(runs, lambda run: scope.score(run, metric)) if scope else None
+        if not scope or not number or metric != "balanced":
+            return number
+        lead = fmean(self.outcomes(run).leads[view] for run in runs for view in scope.views)
+        return replace(number, guessing=lead <= 0)
+
+    def by_method(
+        self, name: str, title: str, caption: str, columns: Iterable[Heading], cells: Callable[[Method], Iterable[Cell]]
+    ) -> Table:
+        """A table with a row for each method of the headline."""
+        rows = [[method.setup, method.name, *cells(method)] for method in self.headline]
+        return Table(name, title, caption, ["Setup", "Method", *columns], rows)
+
+    def score_columns(self, names: Collection[str] = METRIC_NAMES.values()) -> list[Heading]:
+        return [(scope.name, name) for scope in self.scopes for name in names]
 
     def scores(self, runs: Sequence[Run], metrics: Iterable[str] = METRIC_NAMES) -> list[Number | None]:
-        return [accuracy(runs, scope, metric) for scope in self.scopes for metric in metrics]
+        return [self.accuracy(runs, scope, metric) for scope in self.scopes for metric in metrics]
+
+    @property
+    def part_columns(self) -> list[Heading]:
+        parts = ["Validation", *(f"Test, {scope.name.lower()}" for scope in self.scopes)]
+        return [(part, METRIC_NAMES[metric]) for part in parts for metric in PART_METRICS]
+
+    def part_scores(self, runs: Sequence[Run]) -> list[Number | None]:
+        return [*(validation(runs, metric) for metric in PART_METRICS), *self.scores(runs, PART_METRICS)]
 
     def sibling(self, method: Method, mask: str) -> Method | None:
-        return next((other for other in self.methods if other.mask == mask and other.family == method.family), None)
+        return next((m for m in self.methods if (m.identity.mask, m.family) == (mask, method.family)), None)
 
     @cached_property
     def headline(self) -> list[Method]:
@@ -144,73 +181,88 @@ class Experiment:
 
         Those are a random mask that has a T-Mask to go with, and a calibration that is another with parts left out.
         """
-        reduced = [
-            method
-            for variants in self.variants
-            for method in variants
-            if any(switched_off(other.first) < switched_off(method.first) for other in variants)
-        ]
+        reduced = []
+        for variants in self.variants:
+            on = {method: {n for n, value in enumerate(switches(method)) if value} for method in variants}
+            reduced += [method for method in variants if any(on[method] < others for others in on.values())]
         return [method for method in self.methods if not self.control_thresholds(method) and method not in reduced]
 
     @cached_property
     def variants(self) -> list[list[Method]]:
         """Groups of calibrations that differ in their components and head alone, each with its fullest last."""
         calibrated = (method for method in self.methods if method.first.kind == "calibrated")
-        groups = grouped(calibrated, lambda method: (method.setup, recipe(method.first))).values()
-        return [sorted(own, key=lambda method: fullness(method.first)) for own in groups]
+        varied = [PREFIX + name for name in (*COMPONENTS, "head")]
+        groups = grouped(calibrated, lambda method: (method.setup, method_key(method.first, *varied))).values()
 
-    def control_thresholds(self, method: Method) -> set[tuple[int, float | None]]:
+        def fullness(method: Method) -> tuple[int, int, list[int]]:
+            *components, head = switches(method)
+            return head, -components.count(0), [-value for value in components]
+
+        return [sorted(methods, key=fullness) for methods in groups]
+
+    def control_thresholds(self, method: Method) -> set[tuple[int | None, float | None]]:
         """For a random mask: the splits and taus at which its probe also ran with T-Mask."""
-        masked = self.sibling(method, "tmask") if method.mask == "random" else None
-        if masked is None:
+        if method.identity.mask != CONTROL or not (masked := self.sibling(method, T_MASK)):
             return set()
-        return set.intersection(*({(r.settings["split"], r.tau) for r in own.candidates} for own in (method, masked)))
-
-    @property
-    def has_masks(self) -> bool:
-        return any(method.mask != "none" for method in self.methods)
+        return set.intersection(*({(run.identity.split, run.tau) for run in m.candidates} for m in (method, masked)))
 
     @cached_property
     def pairs(self) -> list[Pair]:
-        couples = ((self.sibling(method, "none"), method) for method in self.headline if method.mask == "tmask")
-        found = [Pair(base, masked, *self.matched(base.runs, masked.runs)) for base, masked in couples if base]
+        couples = ((self.sibling(method, NO_MASK), method) for method in self.headline if method.masked)
+        found = [Pair(masked, *self.matched(base.runs, masked.runs)) for base, masked in couples if base]
         return [pair for pair in found if pair.masked_runs]
 
+    @property
+    def paired_mask(self) -> str:
+        """What to call the mask in a table of all pairs."""
+        names = {mask_name(pair.masked.identity) for pair in self.pairs}
+        return names.pop() if len(names) == 1 else "Mask"
+
     def matched(self, *sides: Sequence[Run]) -> list[list[Run]]:
-        """Each side's runs on the splits where all sides scored the same clips; with the seeds they share, if any."""
+        """Each side's runs on the splits where all sides had the same clips; with the seeds they share, if any."""
         kept: list[list[Run]] = [[] for _ in sides]
-        for split in values_of(sides[0], "split"):
-            own = [[run for run in side if run.settings["split"] == split] for side in sides]
-            if seeds := set.intersection(*(set(values_of(side, "seed")) for side in own)):
-                own = [[run for run in side if run.settings["seed"] in seeds] for side in own]
-            clips = [self.outcomes(run).clips for side in own for run in side]
-            if all(own) and all(other.equals(clips[0]) for other in clips):
-                for side, runs in zip(kept, own, strict=True):
+        for first, *_ in by_split(sides[0]):
+            found = [[run for run in side if run.identity.split == first.identity.split] for side in sides]
+            if seeds := set.intersection(*({run.identity.seed for run in side} for side in found)):
+                found = [[run for run in side if run.identity.seed in seeds] for side in found]
+            if all(found) and all(self._same_clips(first, run) for side in found for run in side):
+                for side, runs in zip(kept, found, strict=True):
                     side += runs
         return kept
 
+    def _same_clips(self, one: Run, other: Run) -> bool:
+        """The digests tell of replaced videos even when the cache is gone. They also count the skipped views."""
+        assert one.test and other.test
+        tested = one.test_data == other.test_data or one.test.skipped_views != other.test.skipped_views
+        named_alike = self.outcomes(one).clips.equals(self.outcomes(other).clips)
+        return one.training_data == other.training_data and tested and named_alike
+
     @cached_property
     def featured(self) -> list[list[Method]]:
-        """The setups that get figures: for each cache the one with the most methods, and of those the latest."""
+        """The setups that get figures: for each cache the one with the most methods, the chosen layer or the latest."""
         setups = grouped((m for m in self.headline if m.first.kind == "probe"), lambda method: method.setup).values()
 
-        def weight(methods: list[Method]) -> tuple[int, str]:
-            return len(methods), max(run.finished for method in methods for run in method.runs)
+        def weight(methods: list[Method]) -> tuple[int, int, str]:
+            runs = [run for method in methods for run in method.runs]
+            return len(methods), sum(run.name in self.chosen for run in runs), max(run.finished for run in runs)
 
-        best = [max(own, key=weight) for own in grouped(setups, lambda own: own[0].first.cache_fingerprint).values()]
+        caches = grouped(setups, lambda methods: methods[0].first.cache_fingerprint).values()
+        best = [max(on_cache, key=weight) for on_cache in caches]
         heaviest = sorted(best, key=weight)[-MOST_FEATURED:]
-        return [own for own in best if own in heaviest] or [self.headline[:1]]
+        return [methods for methods in best if methods in heaviest] or [self.headline[:1]]
 
     def leading(self, methods: list[Method]) -> list[Method]:
-        """What a setup's figures show where there is room for one probe: STEP if it ran, with and without T-Mask."""
-        lead = max(
-            methods,
-            key=lambda method: (
-                method.mask == "tmask",
-                method.first.settings["probe"] == "step",
-                not method.first.settings.get("train_queries"),
-                fmean(run.validation.balanced if run.validation else 0 for run in method.runs),
-            ),
-        )
-        baseline = self.sibling(lead, "none")
+        """What figures show where there is room for one probe: STEP if it ran, without and with a mask."""
+
+        def rank(method: Method) -> tuple[float, ...]:
+            s, score = method.identity, validation(method.runs, "balanced")
+            return s.mask == T_MASK, method.masked, s.probe == "step", not s.train_queries, score.value if score else 0
+
+        lead = max(methods, key=rank)
+        baseline = self.sibling(lead, NO_MASK)
         return [baseline, lead] if baseline in methods and baseline is not lead else [lead]
+
+    @property
+    def lead(self) -> Method:
+        """The method whose settings go into suggested commands."""
+        return self.leading([method for methods in self.featured for method in methods])[-1]

@@ -1,36 +1,40 @@
 """Runs gathered into methods: those that differ only in seed, split and values chosen on validation clips."""
 
+import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
-from tmask_cache.report.components import usual_values
-from tmask_cache.report.records import own_settings
+from tmask_cache.cache.identity import Identity
 from tmask_cache.runs.choice import choose_on_validation
-from tmask_cache.runs.identity import TUNED
+from tmask_cache.runs.identity import PREFIX, TUNED, Kind, RunIdentity
 from tmask_cache.runs.record import Run
 from tmask_cache.system.files import digest
+from tmask_cache.transdarc.settings import CalibrationSettings
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-PROBES = {
-    "linear": "Linear",
-    "attn": "Attention",
-    "self-attn": "Self-attention",
-    "step": "STEP",
-    "tempo": "Tempo",
-}
-_MASKS = {"none": "", "random": " + random mask", "tmask": " + T-Mask"}
-_KINDS = ("probe", "calibrated", "external")
+NO_MASK, T_MASK, CONTROL = "none", "tmask", "random"
+_MASKS = {NO_MASK: "no mask", T_MASK: "T-Mask", CONTROL: "random mask"}
+_PROBES = {"linear": "Linear", "attn": "Attention", "self-attn": "Self-attention", "step": "STEP", "tempo": "Tempo"}
 _SETUP = ("sampling", "frames", "fps", "epochs", "batch_size", "balance", "augment", "flip", "min_frames")
+_ENCODING = {"image_size": "{} px", "fit": "fit {}", "precision": "encoded in {}", "storage": "stored as {}"}
+COMPONENTS = {
+    "rare_samples": "Rare-to-common",
+    "common_samples": "Common-to-common",
+    "augment": "Augmented",
+    "mine_every": "Mining",
+}
+"""Of TransDARC, by the setting whose 0 switches each off."""
 
 
 @dataclass(frozen=True, eq=False)
 class Method:
-    setup: str
-    """Names the cache, sampling, schedule and splits. Only methods of one setup are like for like."""
+    facts: dict[str, str]
+    """The words that name the cache, sampling, schedule and splits. Only methods of one setup are like for like."""
+    layer: int | None
     name: str
     runs: list[Run]
     """With the values chosen on validation clips; by split, then seed."""
@@ -38,17 +42,25 @@ class Method:
     """With every value that was tried, and that diverged on no seed of its split."""
 
     @property
+    def setup(self) -> str:
+        return ", ".join(self.facts.values())
+
+    @property
     def first(self) -> Run:
         return self.runs[0]
 
     @property
-    def mask(self) -> str:
-        return self.first.settings["mask"]
+    def identity(self) -> RunIdentity:
+        return self.first.identity
 
     @property
-    def family(self) -> str:
+    def masked(self) -> bool:
+        return self.identity.mask != NO_MASK
+
+    @property
+    def family(self) -> tuple[str, str]:
         """Equal for methods that differ in their mask alone."""
-        return digest(own_settings(self.first, *TUNED, "seed", "split", "mask"))
+        return method_key(self.first, "mask", "mask_option"), codes(self.first)[0]
 
     @property
     def title(self) -> str:
@@ -62,8 +74,12 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return groups
 
 
-def values_of(runs: Iterable[Run], name: str) -> list[Any]:
-    return sorted({run.settings[name] for run in runs})
+def by_split(runs: Iterable[Run]) -> list[list[Run]]:
+    return list(grouped(runs, lambda run: run.identity.split).values())
+
+
+def splits_of(runs: Iterable[Run]) -> str | None:
+    return ", ".join(map(str, sorted({run.identity.split or 0 for run in runs}))) or None
 
 
 def listed(value: Any) -> str:
@@ -73,79 +89,94 @@ def listed(value: Any) -> str:
 
 
 def in_order(runs: Iterable[Run]) -> list[Run]:
-    return sorted(runs, key=lambda run: (run.settings["split"], run.settings["seed"]))
+    return sorted(runs, key=lambda run: (run.identity.split, run.identity.seed))
+
+
+def method_key(run: Run, *without: str) -> str:
+    """Equal for the runs of one method, and of methods that differ only in the named settings."""
+    return digest(run.identity.method(*TUNED, "seed", "split", *without))
+
+
+def at_any_layer(run: Run) -> str | None:
+    return Identity(**run.cache_identity).at_any_layer if run.cache_identity else None
+
+
+def codes(run: Run) -> tuple[str, ...]:
+    """What stands for the code of the probe, and for that of the mask."""
+    return (run.code or "").partition(", mask ")[::2]
+
+
+def mask_name(identity: RunIdentity) -> str:
+    return _with_options(_MASKS.get(identity.mask, identity.mask), identity.mask_option)
 
 
 def gather(runs: Sequence[Run]) -> list[Method]:
-    """The methods among the current runs of one task and training view, in the order of the tables."""
-    families = grouped(runs, lambda run: digest(own_settings(run, *TUNED, "seed", "split"))).values()
-    found = [(chosen, own) for own in families if (chosen := in_order(choose_on_validation(own)))]
-    facts = [_setup_facts(chosen) for chosen, _ in found]
-    setups = [_setup_name(chosen[0], own, facts) for (chosen, _), own in zip(found, facts, strict=True)]
+    """The methods among the comparable runs of one task and training view, in the order of the tables."""
+    families = grouped(runs, method_key).values()
+    found = [(chosen, tried) for tried in families if (chosen := in_order(choose_on_validation(tried)))]
+    caches = {run.name: Identity(**run.cache_identity) for run in runs if run.cache_identity}
+    # An early cache does not record its backbone's depth. Another cache of the same weights may.
+    depths = {cache.weights: cache.blocks for cache in caches.values() if cache.blocks}
+    layers = {name: cache.block or depths.get(cache.weights) for name, cache in caches.items()}
+    setups = [_setup_facts(chosen, [other for other, _ in found], layers) for chosen, _ in found]
     methods = []
-    for (chosen, own), setup in zip(found, setups, strict=True):
-        peers = [other[0] for (other, _), name in zip(found, setups, strict=True) if name == setup]
-        methods.append(Method(setup, _method_name(chosen[0], peers), chosen, _stable(own)))
+    for (chosen, tried), facts in zip(found, setups, strict=True):
+        peers = [other[0].identity for (other, _), theirs in zip(found, setups, strict=True) if theirs == facts]
+        values = grouped(tried, lambda run: digest(run.identity.method("seed"))).values()
+        stable = [run for seeds in values if all(run.status == "done" for run in seeds) for run in seeds]
+        methods.append(Method(facts, layers.get(chosen[0].name), _name(chosen[0].identity, peers), chosen, stable))
 
     def place(method: Method) -> tuple[object, ...]:
-        run = method.first
-        probe = list(PROBES).index(_probe(run)) if _probe(run) in PROBES else len(PROBES)
-        rest = _probe(run), run.settings.get("train_queries") or 0, method.name.replace(_MASKS[method.mask], "")
-        return _KINDS.index(run.kind), "dinov2" not in method.setup, method.setup, probe, *rest, method.mask
+        s, backbone = method.identity, method.facts["backbone"]
+        setup = get_args(Kind).index(s.kind), "dinov2" not in backbone, backbone, method.layer or 0, method.setup
+        probe = [*_PROBES, s.probe].index(s.probe), s.probe, s.train_queries or 0
+        return *setup, *probe, method.name.replace(f" + {mask_name(s)}", ""), method.masked, s.mask, method.name
 
     return sorted(methods, key=place)
 
 
-def _stable(runs: list[Run]) -> list[Run]:
-    tried = grouped(runs, lambda run: digest([run.settings.get(name) for name in ("split", *TUNED)])).values()
-    return [run for seeds in tried if all(run.status == "done" for run in seeds) for run in seeds]
-
-
-def _probe(run: Run) -> str:
-    return run.settings.get("base_probe", run.settings["probe"])
-
-
-def backbone_of(run: Run) -> str:
-    name = run.cache_identity["backbone"] if run.cache_identity else ""
+def _backbone(run: Run) -> str:
+    name = run.cache_identity["backbone"] if run.cache_identity else "Other models"
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
-def _setup_facts(runs: list[Run]) -> dict[str, Any]:
-    run = runs[0]
-    facts = {
-        "splits": values_of(runs, "split"),
-        **{name: run.settings[name] for name in _SETUP if name in run.settings},
-    }
-    return {**facts, "backbone": backbone_of(run), "cache": run.cache_fingerprint}
-
-
-def _setup_name(run: Run, facts: dict[str, Any], all_facts: list[dict[str, Any]]) -> str:
+def _setup_facts(runs: list[Run], methods: list[list[Run]], layers: dict[str, int | None]) -> dict[str, str]:
     """The backbone, and whatever else tells this setup from another."""
-    alike = [other for other in all_facts if other["cache"]]
-    words = [facts["backbone"] or "Other models"] + ["calibrated"] * (run.kind == "calibrated")
-    if any(other["backbone"] == facts["backbone"] and other["cache"] != facts["cache"] for other in alike):
-        words.append(f"{(run.cache_identity or {}).get('image_size')} px, cache {facts['cache'][:8]}")
-    for name in (*_SETUP, "splits"):
-        rivals = all_facts if name == "splits" else alike
-        if name in facts and any(other.get(name) != facts[name] for other in rivals):
-            if name == "fps" and facts["sampling"] == "spread":
-                continue
-            words.append(f"{name.replace('_', ' ')} {listed(facts[name])}")
-    return ", ".join(words)
+    run, facts = runs[0], {"backbone": _backbone(runs[0])}
+    probes = [other[0] for other in methods if other[0].cache_identity]
+    if cache := run.cache_identity:
+        rivals = [other.cache_identity or {} for other in probes if _backbone(other) == facts["backbone"]]
+        if Identity(**cache).early_block or any(rival["layer"] != cache["layer"] for rival in rivals):
+            facts["layer"] = f"layer {layers[run.name] or 'last'}"
+        facts |= {k: words.format(cache[k]) for k, words in _ENCODING.items() if any(r[k] != cache[k] for r in rivals)}
+        alike = {Identity(**rival).at_any_layer for rival in rivals if all(rival[k] == cache[k] for k in _ENCODING)}
+        facts |= {"cache": f"cache {str(run.cache_fingerprint)[:8]}"} if len(alike) > 1 else {}
+        for name in _SETUP:
+            value, idle = getattr(run.identity, name), name == "fps" and run.identity.sampling == "spread"
+            if not idle and any(getattr(other.identity, name) != value for other in probes):
+                facts[name] = f"{name.replace('_', ' ')} {listed(value)}"
+    facts |= {"kind": "calibrated"} if run.kind == "calibrated" else {}
+    return facts | ({"splits": f"splits {splits_of(runs)}"} if len(set(map(splits_of, methods))) > 1 else {})
 
 
-def _method_name(run: Run, peers: list[Run]) -> str:
+def _with_options(name: str, options: dict[str, Any]) -> str:
+    words = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in options.items()]
+    return f"{name}({', '.join(sorted(words))})" if words else name
+
+
+def _name(identity: RunIdentity, peers: list[RunIdentity]) -> str:
     """The probe and mask, and whatever else tells it from the same probe in its setup."""
-    probe, queries = _probe(run), run.settings.get("train_queries")
-    own = own_settings(run, *TUNED, *_SETUP, "seed", "split", "mask", "train_queries")
-    rivals = [own_settings(peer) for peer in peers if _probe(peer) == probe]
-    usual = usual_values([peer for peer in peers if _probe(peer) == probe])
-    details = [f"{queries} queries"] if queries else []
-    details += [
-        f"{name.removeprefix('calibration_').replace('_', ' ')} {listed(value)}"
-        for name, value in own.items()
-        if any(rival.get(name) != value for rival in rivals) and (name not in usual or usual[name] != value)
+    probe, queries = identity.probe, identity.train_queries
+    named = "seed", "split", "mask", "mask_option", "probe_option", "train_queries", "cache"
+    rivals = [peer for peer in peers if peer.probe == probe]
+    # A calibration's defaults go without saying, and so does its using all the variants that there are.
+    usual = CalibrationSettings().model_dump() | {"augment": max(peer.calibration.get("augment", 0) for peer in rivals)}
+    details = [f"{queries} queries"] * bool(queries) + [
+        f"{name.removeprefix(PREFIX).replace('_', ' ')} {listed(value)}"
+        for name, value in identity.method(*TUNED, *_SETUP, *named).items()
+        if any(rival.method().get(name) != value for rival in rivals)
+        and not (name.startswith(PREFIX) and usual.get(name.removeprefix(PREFIX)) == value)
     ]
-    name = (PROBES.get(probe, probe) if run.cache_fingerprint else probe) + _MASKS[run.settings["mask"]]
-    name += " + TransDARC" * (run.kind == "calibrated")
-    return f"{name} ({', '.join(details)})" if details else name
+    words = [_with_options(_PROBES.get(probe, probe) if identity.cache_fingerprint else probe, identity.probe_option)]
+    words += [mask_name(identity)] * (identity.mask != NO_MASK) + ["TransDARC"] * (identity.kind == "calibrated")
+    return " + ".join(words) + f" ({', '.join(details)})" * bool(details)

@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from tmask_cache.runs.chance import lead_over_guessing
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import Run
-
-
-def scored_clips(run: Run, part: str = "test") -> pa.Table:
-    predictions = run.predictions()
-    return predictions.filter(pc.equal(predictions["part"], part))
+from tmask_cache.runs.scores import part_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Outcomes:
 
     @classmethod
     def read(cls, run: Run, part: str) -> "Outcomes":
-        table = scored_clips(run, part)
+        table = part_of(run.predictions(), part)
 
         def optional(name: str) -> np.ndarray | None:
             return table[name].to_numpy() if name in table.column_names else None
@@ -48,11 +45,17 @@ class Outcomes:
     def correct(self) -> np.ndarray:
         return self.predicted == self.labels
 
+    @cached_property
+    def leads(self) -> dict[str, float]:
+        """Over guessing, by view."""
+        views = {view: self.views == view for view in set(self.views)}
+        return {view: lead_over_guessing(self.predicted[clips], self.labels[clips]) for view, clips in views.items()}
+
     def within(self, views: Sequence[str]) -> np.ndarray:
         return np.isin(self.views, views)
 
     def mean(self, values: np.ndarray, chosen: np.ndarray, views: Sequence[str], pooled: bool) -> float | None:
         """Of `values` over the chosen clips: of all these views together, or in each view and then over the views."""
         groups = [self.within(views)] if pooled else [self.views == view for view in views]
-        means = [values[own].mean() for group in groups if (own := group & chosen).any()]
+        means = [values[clips].mean() for group in groups if (clips := group & chosen).any()]
         return float(np.mean(means)) if means else None

@@ -1,67 +1,89 @@
 """Which saved runs a report may use, and why it leaves each of the others out."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from tmask_cache.errors import some
-from tmask_cache.manifest.clips import Manifest
-from tmask_cache.manifest.fingerprint import view_digests
-from tmask_cache.runs.record import Run
-from tmask_cache.settings import DataSettings
+from tmask_cache.errors import UserError
+from tmask_cache.report.methods import at_any_layer, grouped, method_key
+from tmask_cache.report.suggestions import extraction, in_workspace, suggested
+from tmask_cache.runs.current import Present
+from tmask_cache.runs.record import RECORD, Run, read_run
 from tmask_cache.system.files import digest
+from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
+from tmask_cache.workspace import Workspace
+
+_AGAIN = "Repeat the command that made it."
 
 
-def own_settings(run: Run, *without: str) -> dict[str, Any]:
-    """Everything that tells a run from another, less the named settings."""
-    return run.identity.method(*without)
+def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
+    """The runs that are whole and current, newest first, and by name what is wrong with each of the others."""
+    workspace, runs, unused = present.workspace, [], {}
+    for file in sorted(workspace.runs.glob(f"*/{RECORD}")):
+        try:
+            run = read_run(file.parent)
+            if cause := present.outdated(run):
+                cause = in_workspace(workspace, cause).replace(
+                    suggested(workspace, "extract"), extraction(workspace, run)
+                )
+                unused[run.name] = f"Outdated: {cause}"
+                continue
+            # Read in full, because the first release's files have no checksums to go by.
+            if run.test:
+                run.predictions(), run.mask_frequency()
+            if run.test and run.kind == "calibrated":
+                read_calibration(run), read_embedding_sample(run)
+            runs.append(run)
+        except (UserError, OSError, ValueError) as error:
+            unused[file.parent.name] = f"Damaged: {in_workspace(workspace, str(error))}"
+    return sorted(runs, key=lambda run: run.finished, reverse=True), unused
 
 
-def sort_out(runs: Sequence[Run], manifest: Manifest) -> tuple[list[Run], list[tuple[Run, str]]]:
-    """The current runs, diverged ones included, and those not to be scored with the reason. `runs` is oldest first."""
-    digests = {
-        pair: view_digests(manifest.select(*pair))
-        for pair in {(run.settings["task"], run.settings["split"]) for run in runs}
-    }
-    by_settings: dict[str, Run] = {}
-    by_data: dict[str, Run] = {}
-    current, unused = [], []
+def comparable(runs: Sequence[Run], workspace: Workspace) -> tuple[list[Run], dict[str, str]]:
+    """The runs that may be averaged, and why the others may not. Diverged runs are in both, as they rule values out."""
+    firsts: dict[str, Run] = {}
+    kept, unused = [], {}
+
+    def first(run: Run, *key: object) -> Run:
+        return firsts.setdefault(digest(key), run)
+
     for run in _by_precedence(runs):
-        now = digests[run.settings["task"], run.settings["split"]]
-        if changed := [view for view, own in run.manifest.items() if now.get(view) != own]:
-            unused.append((run, f"Outdated: the annotations of {some(changed)} have changed since."))
-            continue
-        settings = own_settings(run)
-        data = [settings.get(name) for name in DataSettings.model_fields]
-        if (newer := by_settings.setdefault(digest(settings), run)) is not run:
-            unused.append((run, f"Superseded by {newer.name}, which has the same settings."))
-        elif (
-            run.cache_fingerprint
-            and (newer := by_data.setdefault(digest(data), run)).training_data != run.training_data
-        ):
-            unused.append((run, f"Outdated: the later run {newer.name} found other training videos or clips."))
-        elif run.status == "diverged":
-            unused.append((run, "Diverged. Its values of the tuned settings are not chosen for any seed."))
-            current.append(run)
-        elif run.test is None:
-            unused.append((run, f"Not scored on test clips. Extract them, and run `tmask-cache evaluate {run.name}`."))
+        seeds = run.identity.method("seed")
+        if (newer := first(run, "code", method_key(run, "cache"), at_any_layer(run))).code != run.code:
+            unused[run.name] = f"Superseded by {newer.name}, whose probe or mask has other code. {_AGAIN}"
+        elif (newer := first(run, "settings", run.identity.method())) is not run:
+            unused[run.name] = f"Superseded by {newer.name}, which has the same settings."
+        elif (newer := first(run, "seeds", seeds)).training_data != run.training_data:
+            unused[run.name] = f"Not averaged with the later {newer.name}, which had other training videos. {_AGAIN}"
+        elif newer.tau != run.tau:
+            unused[run.name] = f"Not averaged with the later {newer.name}, whose tau was fitted anew. {_AGAIN}"
         else:
-            current.append(run)
-    return current[::-1], unused[::-1]
+            kept.append(run)
+    for run in sorted(kept, key=_clips_scored, reverse=True):
+        remedy = f"Run {suggested(workspace, 'evaluate', run.name)}." if run.cache_fingerprint else _AGAIN
+        if run.status == "diverged":
+            unused[run.name] = "Diverged. Its values of the tuned settings are not chosen for any seed."
+        elif run.test is None:
+            unused[run.name] = f"Not scored on test clips. Run {extraction(workspace, run)}. {remedy}"
+        elif _tested(wider := first(run, "clips", run.identity.method("seed"))) != _tested(run):
+            unused[run.name] = f"Not averaged with {wider.name}, which was scored on other clips. {remedy}"
+    return [run for run in reversed(kept) if run.name not in unused or run.status == "diverged"], unused
 
 
 def _by_precedence(runs: Sequence[Run]) -> list[Run]:
-    """Newest first; but of one training that was repeated to score other views, the run with the most views.
+    """In the same order; but of one training that was repeated to score other views, the run with most clips first.
 
     Which views were asked for does not make another method, so that setting is dropped.
     """
-    repeats: dict[str, list[Run]] = {}
-    for run in reversed(runs):
-        settings = {name: value for name, value in run.settings.items() if name != "test_view"}
-        own = run.model_copy(update={"settings": settings})
-        training = digest([own_settings(own), own.training_data, own.tau]) if own.cache_fingerprint else own.name
-        repeats.setdefault(training, []).append(own)
-    return [run for own in repeats.values() for run in sorted(own, key=_views_scored, reverse=True)]
+
+    def training(run: Run) -> str:
+        return digest([run.identity.method(), run.training_data, run.tau, run.code, run.cache_fingerprint or run.name])
+
+    plain = (run.model_copy(update={"settings": run.settings | {"test_view": []}}) for run in runs)
+    return [run for same in grouped(plain, training).values() for run in sorted(same, key=_clips_scored, reverse=True)]
 
 
-def _views_scored(run: Run) -> int:
-    return len(run.test.views) if run.test else 0
+def _clips_scored(run: Run) -> int:
+    return sum(scores.clips for scores in run.test.views.values()) if run.test else 0
+
+
+def _tested(run: Run) -> tuple[str | None, int]:
+    return run.test_data, _clips_scored(run)

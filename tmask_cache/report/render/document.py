@@ -12,6 +12,8 @@ class Number:
     spread: float | None = None
     digits: int = 2
     signed: bool = False
+    guessing: bool = False
+    """A balanced accuracy that is not shown to be above guessing."""
 
     def shown(self, plus_minus: str = " ± ") -> str:
         value = f"{self.value:{'+' * self.signed}z.{self.digits}f}"
@@ -35,6 +37,11 @@ class Table:
     grouped: bool = True
     """The first column is shown as a line above each stretch of rows that share it."""
     folded: bool = False
+
+    @property
+    def full_caption(self) -> str:
+        guessing = any(isinstance(cell, Number) and cell.guessing for row in self.rows for cell in row)
+        return self.caption + " † Not above guessing, by a one-sided test at 5%." * guessing
 
     @property
     def headings(self) -> list[tuple[str, str]]:

@@ -7,18 +7,19 @@ from pathlib import Path
 import jinja2
 
 from tmask_cache.report.render.document import Chapter, Plot, Table
+from tmask_cache.report.render.folder import write_files
 from tmask_cache.report.render.plots import saved
-from tmask_cache.report.render.tables import as_csv, as_latex, layout, shown
-from tmask_cache.system.files import replacing, write_json
+from tmask_cache.report.render.tables import as_csv, as_latex, grid_of, shown
 
 PAGE = "report.html"
-_LISTING = ".report-files.json"
-_COMMAND = re.compile(r"`(tmask-cache [^`]*)`")
-_OWN_FILE = re.compile(r"(?:tables|figures)/[\w-]+\.(?:csv|tex|pdf)")
+# Inside the shell's quotes, a backtick is part of a name.
+_COMMAND = re.compile(r"""`(tmask-cache (?:'[^']*'|"'"|[^`'"])*)`""")
 
 
-def write_report(folder: Path, title: str, notices: list[str], chapters: list[Chapter]) -> list[Path]:
-    """Returns the files, the page first. Those of an earlier report that this one lacks are removed, and no others."""
+def write_report(
+    folder: Path, title: str, notices: list[str], chapters: list[Chapter], overwrite: bool = False
+) -> list[Path]:
+    """Returns the files, the page first."""
     files: dict[str, bytes] = {}
     images = {}
     for chapter in chapters:
@@ -38,19 +39,11 @@ def write_report(folder: Path, title: str, notices: list[str], chapters: list[Ch
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"layout": layout, "shown": shown, "around_commands": _COMMAND.split}
+    environment.filters |= {"grid_of": grid_of, "shown": shown, "around_commands": _COMMAND.split}
     environment.tests["table"] = lambda block: isinstance(block, Table)
     page = environment.get_template("page.html.j2").render(
         title=title, notices=notices, chapters=chapters, images=images
     )
     files = {PAGE: page.encode(), **files}
-
-    listing = folder / _LISTING
-    earlier = _OWN_FILE.findall(listing.read_text(encoding="utf-8")) if listing.exists() else []
-    for name, content in files.items():
-        with replacing(folder / name) as partial:
-            partial.write_bytes(content)
-    for name in set(earlier) - set(files):
-        (folder / name).unlink(missing_ok=True)
-    write_json(listing, list(files))
+    write_files(folder, files, overwrite)
     return [folder / name for name in files]

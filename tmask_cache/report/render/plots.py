@@ -3,33 +3,23 @@
 import io
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.container import ErrorbarContainer
 from matplotlib.figure import Figure
 from matplotlib.font_manager import get_font_names
 
+from tmask_cache.report.render.document import Number
 from tmask_cache.system.progress import log
 
-BASELINE, MASKED = "#4878a8", "#c4452d"
 MOST_NAMED = 60
 """Classes beyond which a figure has no room for their names."""
-_COLOURS = (
-    "#4878a8",
-    "#e08a1e",
-    "#3d9a5b",
-    "#c4452d",
-    "#8560b0",
-    "#7a5445",
-    "#d873b5",
-    "#6e6e6e",
-    "#a5a520",
-    "#22aebf",
-)
+_COLOURS = "#4878a8 #e08a1e #3d9a5b #c4452d #8560b0 #7a5445 #d873b5 #6e6e6e #a5a520 #22aebf".split()  # noqa: SIM905
 _MARKERS = "o^sDvP"
 _MORE_SCRIPTS = ("Noto Sans CJK JP", "Hiragino Sans", "Microsoft YaHei", "Arial Unicode MS")
 _LONGEST_LABEL = 48
@@ -39,7 +29,7 @@ _LONGEST_LABEL = 48
 def house_style() -> Iterator[None]:
     """Figures are built and saved inside this, whatever the user's matplotlibrc says."""
     installed = get_font_names()
-    own: dict[Any, Any] = {
+    style: dict[Any, Any] = {
         "text.parse_math": False,
         "font.family": ["DejaVu Sans", *(name for name in _MORE_SCRIPTS if name in installed), "sans-serif"],
         "font.size": 9,
@@ -54,7 +44,7 @@ def house_style() -> Iterator[None]:
     }
     with matplotlib.rc_context(), warnings.catch_warnings(record=True) as caught:
         matplotlib.rcdefaults()
-        matplotlib.rcParams.update(own)
+        matplotlib.rcParams.update(style)
         warnings.filterwarnings("default", "Glyph .* missing")
         yield
     glyphs = [warning for warning in caught if str(warning.message).startswith("Glyph")]
@@ -88,6 +78,13 @@ def bare(axes: Axes) -> None:
 def symbols(count: int) -> list[tuple[str, str]]:
     """A marker and a colour for each of several series."""
     return list(itertools.islice(itertools.cycle(itertools.product(_MARKERS, _COLOURS)), count))
+
+
+def series(axes: Axes, places: Sequence[float], scores: Sequence[Number | None], number: int = 0) -> ErrorbarContainer:
+    """A line through the scores that exist, with their spreads as bars, in the style of this number."""
+    points = [(x, score.value, score.spread or 0) for x, score in zip(places, scores, strict=True) if score]
+    style: dict[str, Any] = {"color": _COLOURS[number], "marker": _MARKERS[number], "markersize": 4, "linewidth": 1}
+    return axes.errorbar(*np.reshape(points, (-1, 3)).T, clip_on=False, **style)
 
 
 def text_inches(names: list[str]) -> float:

@@ -1,4 +1,4 @@
-"""A table as CSV and as LaTeX, and the layout that LaTeX and HTML share."""
+"""A table as CSV and as LaTeX, and the grid that LaTeX and HTML share."""
 
 import csv
 import io
@@ -23,6 +23,7 @@ _LATEX = {
     "|": r"\textbar{}",
     "`": r"\textasciigrave{}",
     "±": r"$\pm$",
+    "†": r"\textdagger{}",
     **{letter: f"\\{name}{{}}" for letter, name in zip("ßæÆøØłŁ", ("ss", "ae", "AE", "o", "O", "l", "L"), strict=True)},
 }
 _ACCENTS = dict(
@@ -31,7 +32,7 @@ _ACCENTS = dict(
 
 
 @dataclass(frozen=True)
-class Layout:
+class Grid:
     spans: list[tuple[str, int]]
     """The upper line of headings, each with its number of columns. Empty if there is none."""
     names: list[str]
@@ -39,12 +40,12 @@ class Layout:
     groups: list[tuple[str, list[Sequence[Cell]]]]
 
 
-def layout(table: Table) -> Layout:
+def grid_of(table: Table) -> Grid:
     first = int(table.grouped)
     headings = table.headings[first:]
-    spans = [(name, len(list(own))) for name, own in itertools.groupby(group for group, _ in headings)]
+    spans = [(name, len(list(columns))) for name, columns in itertools.groupby(group for group, _ in headings)]
     groups = itertools.groupby(table.rows, lambda row: str(row[0]) if table.grouped else "")
-    return Layout(
+    return Grid(
         spans if any(name for name, _ in spans) else [],
         [name for _, name in headings],
         [not any(isinstance(row[n], str) for row in table.rows) for n in range(first, len(table.columns))],
@@ -54,12 +55,12 @@ def layout(table: Table) -> Layout:
 
 def shown(cell: Cell) -> str:
     if isinstance(cell, Number):
-        return cell.shown()
+        return "†" * cell.guessing + cell.shown()
     return "\N{EN DASH}" if cell is None else cell if isinstance(cell, str) else f"{cell:,}"
 
 
 def as_csv(table: Table) -> str:
-    """Numbers are not rounded, a spread has a column of its own, and a dash is an empty cell."""
+    """Numbers are not rounded, spreads and marks have columns of their own, and a dash is an empty cell."""
     columns: list[list[object]] = []
     for number, heading in enumerate(table.headings):
         name, cells = ": ".join(filter(None, heading)), [row[number] for row in table.rows]
@@ -67,6 +68,9 @@ def as_csv(table: Table) -> str:
         spreads = [cell.spread if isinstance(cell, Number) else None for cell in cells]
         if any(spread is not None for spread in spreads):
             columns.append([f"{name} (SD)", *spreads])
+        marks = ["yes" if isinstance(cell, Number) and cell.guessing else None for cell in cells]
+        if any(marks):
+            columns.append([f"{name} (not above guessing)", *marks])
     text = io.StringIO()
     csv.writer(text).writerows([no_formula(cell) for cell in row] for row in zip(*columns, strict=True))
     return text.getvalue()
@@ -94,7 +98,7 @@ def _latex_character(character: str) -> str:
 
 def _latex_cell(cell: Cell) -> str:
     if isinstance(cell, Number):
-        return "$" + cell.shown(r" \pm ") + "$"
+        return "$" + r"{}^\dagger" * cell.guessing + cell.shown(r" \pm ") + "$"
     return "--" if cell is None else latex_text(shown(cell))
 
 
@@ -102,40 +106,40 @@ def as_latex(table: Table, label: str) -> str:
     """A float cannot break across pages, so a long table becomes several."""
     parts: list[list[Sequence[Cell]]] = [[]]
     for row in table.rows:
-        groups = len({own[0] for own in parts[-1]}) if table.grouped else 0
+        groups = len({earlier[0] for earlier in parts[-1]}) if table.grouped else 0
         # A group's name and its rule take about a line and a half.
         if len(parts[-1]) + 1.5 * groups >= _LATEX_LINES:
             parts.append([])
         parts[-1].append(row)
     first, *rest = (replace(table, rows=rows) for rows in parts)
     floats = [_latex_float(first, label)]
-    floats += [_latex_float(replace(own, caption="Continued."), f"{label}-{n}") for n, own in enumerate(rest, 2)]
+    floats += [_latex_float(replace(part, caption="Continued."), f"{label}-{n}") for n, part in enumerate(rest, 2)]
     return "".join(["% Needs \\usepackage{booktabs,graphicx}\n", *floats])
 
 
 def _latex_float(table: Table, label: str) -> str:
-    laid = layout(table)
+    grid = grid_of(table)
     lines = [
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{latex_text(f'{table.title}. {table.caption}')}}}",
+        rf"\caption{{{latex_text(f'{table.title}. {table.full_caption}')}}}",
         rf"\label{{tab:{label}}}",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        rf"\begin{{tabular}}{{{''.join('r' if numeric else 'l' for numeric in laid.numeric)}}}",
+        rf"\begin{{tabular}}{{{''.join('r' if numeric else 'l' for numeric in grid.numeric)}}}",
         r"\toprule",
     ]
-    if laid.spans:
-        lines.append(" & ".join(rf"\multicolumn{{{n}}}{{c}}{{{latex_text(name)}}}" for name, n in laid.spans) + r" \\")
-        ends = itertools.accumulate(count for _, count in laid.spans)
+    if grid.spans:
+        lines.append(" & ".join(rf"\multicolumn{{{n}}}{{c}}{{{latex_text(name)}}}" for name, n in grid.spans) + r" \\")
+        ends = itertools.accumulate(count for _, count in grid.spans)
         rules = (
-            rf"\cmidrule(lr){{{end - n + 1}-{end}}}" for (name, n), end in zip(laid.spans, ends, strict=True) if name
+            rf"\cmidrule(lr){{{end - n + 1}-{end}}}" for (name, n), end in zip(grid.spans, ends, strict=True) if name
         )
         lines.append(" ".join(rules))
     # The braces keep a rule from reading an opening bracket in the next cell as its own option.
-    lines.append("{}" + " & ".join(map(latex_text, laid.names)) + r" \\")
-    for name, rows in laid.groups:
+    lines.append("{}" + " & ".join(map(latex_text, grid.names)) + r" \\")
+    for name, rows in grid.groups:
         lines.append(r"\midrule")
         if name:
-            lines.append(rf"\multicolumn{{{len(laid.names)}}}{{l}}{{\emph{{{latex_text(name)}}}}} \\")
+            lines.append(rf"\multicolumn{{{len(grid.names)}}}{{l}}{{\emph{{{latex_text(name)}}}}} \\")
         lines += [" & ".join(map(_latex_cell, row)) + r" \\" for row in rows]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])

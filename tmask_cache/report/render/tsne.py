@@ -42,12 +42,12 @@ def map_figure(maps: dict[str, Map], names: list[str], same_axes: bool = False) 
     figure, all_axes = panels(len(maps), 4, width, width, 0.19 * lines + 0.1)
     markers, colours = (np.array(values) for values in zip(*symbols(len(names)), strict=True))
     numbers = {name: number for number, name in enumerate(names)}
-    for axes, (title, own) in zip(all_axes, maps.items(), strict=True):
-        series = np.array([numbers[name] for name in own.series])
+    for axes, (title, drawn) in zip(all_axes, maps.items(), strict=True):
+        series = np.array([numbers[name] for name in drawn.series])
         size = 9 if len(series) > 200 else 18
         for marker in dict.fromkeys(markers[series]):
             chosen = markers[series] == marker
-            x, y = own.points[chosen].T
+            x, y = drawn.points[chosen].T
             axes.scatter(x, y, s=size, c=colours[series][chosen], marker=marker, linewidths=0, alpha=0.85)
         if same_axes:
             axes.update_datalim(np.concatenate([other.points for other in maps.values()]))

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tmask_cache.report.experiment import Experiment, Scope, average
-from tmask_cache.report.methods import Method, grouped
+from tmask_cache.report.methods import Method, by_split
 from tmask_cache.report.render.document import Block, Number, Plot, Table
 from tmask_cache.report.render.plots import MOST_NAMED, label, text_inches
 from tmask_cache.runs.record import Run
@@ -24,7 +24,7 @@ def common_classes(run: Run) -> list[str]:
 def training_counts(experiment: Experiment) -> dict[str, float]:
     """Each class's training clips per split, most first. Classes that only test clips have come last."""
     runs = [run for method in experiment.headline for run in method.runs]
-    splits = [own[0] for own in grouped(runs, lambda run: run.settings["split"]).values()]
+    splits = [first for first, *_ in by_split(runs)]
     counts = sum((Counter(dict(zip(run.classes, run.class_counts, strict=True))) for run in splits), Counter[str]())
     names = {name for run in runs for name in (*run.classes, *np.unique(experiment.outcomes(run).labels).tolist())}
     return {name: counts[name] / len(splits) for name in sorted(names, key=lambda name: (-counts[name], name))}
@@ -35,13 +35,13 @@ def confusion(experiment: Experiment, method: Method, scope: Scope, classes: lis
     order, size = np.argsort(classes), len(classes)
 
     def of_run(run: Run) -> np.ndarray:
-        own = experiment.outcomes(run)
-        true, predicted = (order[np.searchsorted(classes, v, sorter=order)] for v in (own.labels, own.predicted))
-        groups = [own.within(scope.views)] if scope.pooled else [own.views == view for view in scope.views]
+        scored = experiment.outcomes(run)
+        true, predicted = (order[np.searchsorted(classes, v, sorter=order)] for v in (scored.labels, scored.predicted))
+        groups = [scored.within(scope.views)] if scope.pooled else [scored.views == view for view in scope.views]
         counts = (np.bincount((true * size + predicted)[g], minlength=size**2).reshape(size, size) for g in groups)
         return _by_row(sum(map(_by_row, counts), np.zeros((size, size))))
 
-    splits = grouped(method.runs, lambda run: run.settings["split"]).values()
+    splits = by_split(method.runs)
     shares = _by_row(sum((_by_row(sum(map(of_run, runs), np.zeros(1))) for runs in splits), np.zeros(1)))
     return np.where(shares.any(1, keepdims=True), 100 * shares, np.nan)
 
@@ -58,9 +58,9 @@ def common_and_rare(experiment: Experiment, runs: list[Run], scope: Scope, part:
     def top1(run: Run, common: bool) -> float | None:
         if part == "test" and not scope.covers(run):
             return None
-        own = experiment.outcomes(run, part)
-        chosen = np.isin(own.labels, common_classes(run)) == common
-        return own.mean(100.0 * own.correct, chosen, scope.views, scope.pooled)
+        scored = experiment.outcomes(run, part)
+        chosen = np.isin(scored.labels, common_classes(run)) == common
+        return scored.mean(100.0 * scored.correct, chosen, scope.views, scope.pooled)
 
     return [average(runs, partial(top1, common=common)) for common in (True, False)]
 
@@ -68,18 +68,13 @@ def common_and_rare(experiment: Experiment, runs: list[Run], scope: Scope, part:
 def classes_section(experiment: Experiment) -> Iterator[Block]:
     methods, counts = experiment.headline, training_counts(experiment)
     classes = list(counts)
-    yield Table(
+    yield experiment.by_method(
         "common-rare",
         "Common and rare classes",
         "Top-1 accuracy in percent. Common is the half of the classes with the most training clips in the split.",
-        ["Setup", "Method", *((scope.name, kind) for scope in experiment.scopes for kind in ("Common", "Rare"))],
-        [
-            [
-                method.setup,
-                method.name,
-                *(cell for scope in experiment.scopes for cell in common_and_rare(experiment, method.runs, scope)),
-            ]
-            for method in methods
+        experiment.score_columns(("Common", "Rare")),
+        lambda method: [
+            cell for scope in experiment.scopes for cell in common_and_rare(experiment, method.runs, scope)
         ],
     )
     if max(counts.values()) - fmean(counts.values()) < 1:
@@ -88,19 +83,13 @@ def classes_section(experiment: Experiment) -> Iterator[Block]:
         stem = scope.name.lower().replace(" ", "-")
         covered = [method for method in methods if all(map(scope.covers, method.runs))]
         recalls = [confusion(experiment, method, scope, classes).diagonal().copy() for method in covered]
+        cells = [[None if np.isnan(value) else Number(float(value), digits=1) for value in found] for found in recalls]
         yield Table(
             f"recall-{stem}",
             f"Recall by class: {scope.name.lower()}",
             "In percent. A dash is a class without test clips.",
             ["Class", "Training clips", *((method.setup, method.name) for method in covered)],
-            [
-                [
-                    name,
-                    Number(counts[name], digits=0),
-                    *(None if np.isnan(own[row]) else Number(float(own[row]), digits=1) for own in recalls),
-                ]
-                for row, name in enumerate(classes)
-            ],
+            [[name, Number(counts[name], digits=0), *row] for name, *row in zip(classes, *cells, strict=True)],
             grouped=False,
             folded=True,
         )

@@ -8,8 +8,9 @@ import numpy as np
 from tmask_cache.errors import some
 from tmask_cache.report.experiment import METRIC_NAMES, PART_METRICS, Experiment, Scope
 from tmask_cache.report.intervals import FEWEST_SUBJECTS, RESAMPLES, Gains
-from tmask_cache.report.methods import Method, values_of
+from tmask_cache.report.methods import Method, by_split
 from tmask_cache.report.render.document import Block, Cell, Number, Table
+from tmask_cache.report.suggestions import training
 from tmask_cache.runs.record import Run
 
 
@@ -36,20 +37,18 @@ class Compared:
         return Gains(clips["gain"], clips["subjects"], groups, labels)
 
 
-def compare(experiment: Experiment, method: Method, baseline_runs: list[Run], runs: list[Run]) -> list[Compared]:
-    """In each scope that the runs cover. The two lists are matched."""
-    splits = []
-    for split in values_of(runs, "split"):
-        baseline, changed = (
-            [experiment.outcomes(run) for run in side if run.settings["split"] == split]
-            for side in (baseline_runs, runs)
-        )
+def compare(experiment: Experiment, method: Method, baseline_runs: list[Run]) -> list[Compared]:
+    """In each scope that the runs cover. Only the splits, seeds and clips that both sides have count."""
+    (baseline_runs, runs), splits = experiment.matched(baseline_runs, method.runs), []
+    for on_split in by_split(runs):
+        same = [run for run in baseline_runs if run.identity.split == on_split[0].identity.split]
+        baseline, changed = ([experiment.outcomes(run) for run in side] for side in (same, on_split))
         clips = {name: getattr(changed[0], name) for name in ("views", "labels", "subjects", "short", "masked_share")}
-        clips["gain"] = np.mean([own.correct for own in changed], 0) - np.mean([own.correct for own in baseline], 0)
+        clips["gain"] = np.mean([seed.correct for seed in changed], 0) - np.mean([seed.correct for seed in baseline], 0)
         splits.append({name: values for name, values in clips.items() if values is not None})
     if not splits:
         return []
-    pooled = {name: np.concatenate([own[name] for own in splits]) for name in splits[0]}
+    pooled = {name: np.concatenate([clips[name] for clips in splits]) for name in splits[0]}
     within = {scope: np.isin(pooled["views"], scope.views) for scope in experiment.scopes}
     return [
         Compared(method, scope, {name: values[chosen] for name, values in pooled.items()})
@@ -59,28 +58,26 @@ def compare(experiment: Experiment, method: Method, baseline_runs: list[Run], ru
 
 
 def differences_section(experiment: Experiment) -> Iterator[Block]:
-    compared = [
-        own
-        for pair in experiment.pairs
-        for own in compare(experiment, pair.masked, pair.baseline_runs, pair.masked_runs)
-    ]
+    compared = [c for p in experiment.pairs for c in compare(experiment, p.masked, p.baseline_runs)]
     paired = [pair.masked for pair in experiment.pairs]
-    masked = (method for method in experiment.headline if method.mask == "tmask" and method.first.kind == "probe")
+    masked = (method for method in experiment.headline if method.masked and method.first.kind == "probe")
     if alone := [method.title for method in masked if method not in paired]:
         yield (
             f"No run with --mask none has the same settings, split and test clips as {some(alone, separator=' / ')}, "
             "so there is nothing to subtract."
         )
     elif not compared:
-        yield "No probe has run both with and without T-Mask. `tmask-cache sweep probes` runs them all."
+        varied = dict.fromkeys(("probe", "probe_option", "lr"))
+        sweep = training(experiment.workspace, experiment.lead.first, "sweep", "probes", **varied, mask=None)
+        yield f"No probe has run both with and without a mask.{sweep}"
     if compared:
-        yield from verdict_blocks(compared, "differences", "T-Mask")
-        yield from _short_and_full([own for own in compared if "short" in own.clips])
+        yield from verdict_blocks(compared, "differences", experiment.paired_mask)
+        yield from _short_and_full([pair for pair in compared if "short" in pair.clips])
 
 
 def verdict_blocks(compared: list[Compared], stem: str, change: str) -> Iterator[Block]:
     """`change` is what each pair's second method adds to its baseline."""
-    rows = [[*own.names, *_judged(own, change)] for own in compared]
+    rows = [[*pair.names, *_judged(pair, change)] for pair in compared]
     parts = ("Difference", "Low", "High", "Verdict")
     yield Table(
         stem,
@@ -88,18 +85,12 @@ def verdict_blocks(compared: list[Compared], stem: str, change: str) -> Iterator
         f"In percentage points, on the same clips, pooled over the splits and averaged over the seeds that both have. "
         f"Low and high bound a 95% interval from {RESAMPLES:,} resamples of whole subjects, jointly across views. It "
         "covers the choice of test subjects, not that of seeds, and is not corrected for the number of comparisons.",
-        [
-            "Setup",
-            "Method",
-            "Views",
-            "Subjects",
-            *((METRIC_NAMES[m], part) for m in PART_METRICS for part in parts),
-        ],
+        ["Setup", "Method", "Views", "Subjects", *((METRIC_NAMES[m], part) for m in PART_METRICS for part in parts)],
         rows,
     )
-    if not all(own.has_subjects for own in compared):
+    if not all(pair.has_subjects for pair in compared):
         yield "Some test clips name no subject, so there is no interval. Add a subject column to the manifest."
-    if few := [own for own in compared if own.has_subjects and len(set(own.clips["subjects"])) < FEWEST_SUBJECTS]:
+    if few := [pair for pair in compared if pair.has_subjects and len(set(pair.clips["subjects"])) < FEWEST_SUBJECTS]:
         yield (
             f"With fewer than {FEWEST_SUBJECTS} test subjects an interval cannot be trusted, so there is no verdict. "
             "Further splits add subjects."
@@ -120,37 +111,37 @@ def _judged(compared: Compared, change: str) -> list[Cell]:
 
 
 def _by_subject(compared: list[Compared], stem: str, change: str) -> Table:
-    found = [own.gains("balanced").by_subject() for own in compared]
-    subjects = sorted({subject for own in found for subject in own}, key=lambda name: (len(name), name))
+    found = [pair.gains("balanced").by_subject() for pair in compared]
+    subjects = sorted({subject for gains in found for subject in gains}, key=lambda name: (len(name), name))
     return Table(
         f"{stem}-by-subject",
         f"{change} minus baseline, by test subject",
         "Balanced accuracy, in percentage points.",
         ["Setup", "Method", "Views", *(("Subject", subject) for subject in subjects)],
         [
-            [*own.names, *(Number(gains[subject], signed=True) if subject in gains else None for subject in subjects)]
-            for own, gains in zip(compared, found, strict=True)
+            [*pair.names, *(Number(gains[subject], signed=True) if subject in gains else None for subject in subjects)]
+            for pair, gains in zip(compared, found, strict=True)
         ],
     )
 
 
 def _short_and_full(compared: list[Compared]) -> Iterator[Block]:
-    if not any(own.clips["short"].any() for own in compared):
+    if not any(pair.clips["short"].any() for pair in compared):
         yield "No test clip is too short for the sampling."
         return
 
-    def cells(own: Compared, chosen: np.ndarray) -> list[Cell]:
+    def cells(pair: Compared, chosen: np.ndarray) -> list[Cell]:
         if not chosen.any():
             return [0, None, None]
-        share = Number(100 * float(own.clips["masked_share"][chosen].mean()), digits=1)
-        return [int(chosen.sum()), share, Number(own.gains("top1", chosen).difference(), signed=True)]
+        share = Number(100 * float(pair.clips["masked_share"][chosen].mean()), digits=1)
+        return [int(chosen.sum()), share, Number(pair.gains("top1", chosen).difference(), signed=True)]
 
     parts = ("Clips", "Masked %", "Top-1 gain")
     yield Table(
         "short-clips",
         "Full and short clips",
         "A short clip cannot fill a window, so its frames lie closer together or repeat, and tend to be masked more. "
-        "The gain is T-Mask minus baseline, in percentage points.",
+        "The gain is over the baseline, in percentage points.",
         ["Setup", "Method", "Views", *((kind, part) for kind in ("Full clips", "Short clips") for part in parts)],
-        [[*own.names, *cells(own, ~own.clips["short"]), *cells(own, own.clips["short"])] for own in compared],
+        [[*pair.names, *cells(pair, ~pair.clips["short"]), *cells(pair, pair.clips["short"])] for pair in compared],
     )

@@ -1,30 +1,21 @@
 """How far each probe's embeddings still cluster by camera: silhouette scores and t-SNE."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from sklearn.metrics import silhouette_score
 
-from tmask_cache.report.experiment import Experiment, accuracy
+from tmask_cache.report.experiment import Experiment
 from tmask_cache.report.methods import Method
-from tmask_cache.report.outcomes import scored_clips
 from tmask_cache.report.render.document import Block, Cell, Number, Plot, Table
 from tmask_cache.report.render.tsne import CAVEAT, FEWEST_POINTS, MOST_POINTS, Map, map_figure, tsne
 from tmask_cache.report.sections.classes import training_counts
+from tmask_cache.report.suggestions import training
 from tmask_cache.runs.predictions import vectors
+from tmask_cache.runs.scores import part_of
 from tmask_cache.system.progress import progress
 
 SILHOUETTE_CLIPS = 3000
-
-
-@dataclass(frozen=True)
-class Embedded:
-    """Test clips in a seeded random order, so that the first few are a sample."""
-
-    vectors: np.ndarray
-    views: np.ndarray
-    labels: np.ndarray
 
 
 def silhouette(embeddings: np.ndarray, groups: np.ndarray) -> float | None:
@@ -33,18 +24,19 @@ def silhouette(embeddings: np.ndarray, groups: np.ndarray) -> float | None:
 
 
 def _name(method: Method) -> str:
-    linear = method.first.kind == "probe" and method.first.settings["probe"] == "linear"
+    linear = method.first.kind == "probe" and method.identity.probe == "linear"
     return method.name.replace("Linear", "Raw backbone", 1) if linear else method.name
 
 
-def _embedded(experiment: Experiment, method: Method, views: Sequence[str]) -> Embedded | None:
+def _embedded(experiment: Experiment, method: Method, views: Sequence[str]) -> tuple[np.ndarray, ...] | None:
+    """Test clips' embeddings, views and labels, in a seeded random order so that the first few are a sample."""
     if method.first.kind == "calibrated" and method.first.cache_fingerprint:
         return None  # Its embeddings are its base probe's.
-    table, own = scored_clips(method.first), experiment.outcomes(method.first)
-    if "embedding" not in table.column_names or not set(views) <= set(own.views):
+    table, scored = part_of(method.first.predictions(), "test"), experiment.outcomes(method.first)
+    if "embedding" not in table.column_names or not set(views) <= set(scored.views):
         return None
-    chosen = np.random.default_rng(0).permutation(np.flatnonzero(own.within(views)))[:SILHOUETTE_CLIPS]
-    return Embedded(vectors(table, "embedding")[chosen], own.views[chosen], own.labels[chosen])
+    chosen = np.random.default_rng(0).permutation(np.flatnonzero(scored.within(views)))[:SILHOUETTE_CLIPS]
+    return vectors(table, "embedding")[chosen], scored.views[chosen], scored.labels[chosen]
 
 
 def embeddings_section(experiment: Experiment) -> Iterator[Block]:
@@ -54,14 +46,14 @@ def embeddings_section(experiment: Experiment) -> Iterator[Block]:
     maps: dict[Method, dict[str, Map]] = {}
     with progress("Mapping embeddings", len(experiment.headline), "methods") as advance:
         for method in experiment.headline:
-            if own := _embedded(experiment, method, views):
-                scores = (silhouette(own.vectors, groups) for groups in (own.views, own.labels))
-                top1 = accuracy([method.first], experiment.cross, "top1")
+            if sample := _embedded(experiment, method, views):
+                embeddings, series = sample[0], {"view": sample[1], "class": sample[2]}
+                scores = (silhouette(embeddings, groups) for groups in series.values())
+                top1 = experiment.accuracy([method.first], experiment.cross, "top1")
                 cells = (None if score is None else Number(score, digits=4) for score in scores)
                 rows.append([method.setup, _name(method), *cells, top1])
-                if method in drawn and len(own.views) >= FEWEST_POINTS:
-                    points = tsne(own.vectors[:MOST_POINTS])
-                    series = {"view": own.views, "class": own.labels}
+                if method in drawn and len(embeddings) >= FEWEST_POINTS:
+                    points = tsne(embeddings[:MOST_POINTS])
                     maps[method] = {by: Map(points, names[:MOST_POINTS]) for by, names in series.items()}
             advance(1)
     if not rows:
@@ -79,7 +71,9 @@ def embeddings_section(experiment: Experiment) -> Iterator[Block]:
     if len(views) < 2:
         yield "With one view there is no silhouette score or t-SNE by view."
     if not any(str(row[1]).startswith("Raw backbone") for row in rows):
-        yield "For the raw backbone's row, run `tmask-cache train-probe --probe linear`."
+        varied = dict.fromkeys(("probe_option", "mask", "mask_option", "lr")) | {"probe": "linear"}
+        linear = training(experiment.workspace, experiment.lead.first, "train-probe", **varied)
+        yield f"The raw backbone's row needs a linear probe.{linear}"
     colourings = {"view": views, "class": list(training_counts(experiment))}
     for number, methods in enumerate(experiment.featured, 1):
         for by, names in colourings.items():
@@ -88,7 +82,7 @@ def embeddings_section(experiment: Experiment) -> Iterator[Block]:
                 yield Plot(
                     f"tsne-by-{by}-{number}",
                     f"t-SNE by {by}: {methods[0].setup}",
-                    f"{max(len(own.points) for own in shown.values()):,} test clips of the first split and seed. "
+                    f"{max(len(one.points) for one in shown.values()):,} test clips of the first split and seed. "
                     + CAVEAT,
                     map_figure(shown, names),
                 )

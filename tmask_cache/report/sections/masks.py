@@ -7,37 +7,43 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from tmask_cache.errors import some
+from tmask_cache.errors import UserError, some
 from tmask_cache.report.experiment import Experiment
-from tmask_cache.report.methods import Method
+from tmask_cache.report.methods import T_MASK, Method, grouped, mask_name
 from tmask_cache.report.render.document import Block, Number, Plot, Table
 from tmask_cache.report.render.histogram import distance_histogram
-from tmask_cache.report.render.plots import BASELINE, bare, label, panels, text_inches
+from tmask_cache.report.render.plots import bare, label, panels, series, text_inches
 from tmask_cache.report.strips import Strip, load_strips
-from tmask_cache.runs.thresholds import Threshold, list_thresholds
+from tmask_cache.runs.thresholds import Threshold
 
+_MOST_RULES = 4
 _DIMMED = 0.3
 _TINT = np.array([20, 40, 110])
 
 
-def illustrated(experiment: Experiment) -> dict[int, Method]:
-    """The T-Mask method of each featured setup that has one, by the setup's number."""
-    leads = (experiment.leading(methods)[-1] for methods in experiment.featured)
-    return {number: method for number, method in enumerate(leads, 1) if method.mask == "tmask"}
+def illustrated(experiment: Experiment) -> dict[str, Method]:
+    """A method for each mask of each featured setup, T-Mask first, by the ending of its files' names."""
+    found: dict[str, Method] = {}
+    for number, methods in enumerate(experiment.featured, 1):
+        rules = grouped((m for m in methods if m.masked and m.first.kind == "probe"), lambda m: mask_name(m.identity))
+        leads = sorted(
+            (experiment.leading(same)[-1] for same in rules.values()), key=lambda m: m.identity.mask != T_MASK
+        )
+        found |= {f"{number}-{n}" if n > 1 else str(number): lead for n, lead in enumerate(leads[:_MOST_RULES], 1)}
+    return found
 
 
 def threshold_section(experiment: Experiment) -> Iterator[Block]:
-    saved = {threshold.name: threshold for threshold in list_thresholds(experiment.workspace)}
-    shown = False
     for number, methods in enumerate(experiment.featured, 1):
-        runs = [
-            run for method in (*experiment.leading(methods), *methods) for run in (method.first, *method.candidates)
-        ]
-        if threshold := next((saved[run.threshold] for run in runs if run.threshold in saved), None):
-            yield from threshold_blocks(threshold, methods[0].setup, number)
-            shown = True
-    if experiment.has_masks and not shown:
-        yield "No run here used a fitted threshold, so there is no histogram of distances."
+        runs = (run for m in (*experiment.leading(methods), *methods) for run in (m.first, *m.candidates))
+        paths = (experiment.workspace.thresholds / f"{run.threshold}.json" for run in runs if run.threshold)
+        try:
+            if path := next((path for path in paths if path.exists()), None):
+                yield from threshold_blocks(Threshold.read(path), methods[0].setup, number)
+            elif any(method.first.tau is not None for method in methods):
+                yield f"{methods[0].setup}: no fitted threshold is saved, so there is no histogram of distances."
+        except UserError as error:
+            yield str(error)
 
 
 def threshold_blocks(threshold: Threshold, setup: str, number: int) -> Iterator[Block]:
@@ -51,47 +57,46 @@ def threshold_blocks(threshold: Threshold, setup: str, number: int) -> Iterator[
     if not threshold.convergence:
         yield "To see how few clips the fit needs, sweep a pipeline that has survey = true, such as probes."
         return
-    clips, means, spreads = np.array([[own.clips, own.mean, own.spread] for own in threshold.convergence]).T
+    clips = [size.clips for size in threshold.convergence]
+    divergences = [Number(size.mean, size.spread, 4) for size in threshold.convergence]
     figure, (axes,) = panels(1, 1, 5, 2.8)
-    axes.errorbar(clips, means, spreads, color=BASELINE, marker="o", markersize=4, linewidth=1, capsize=2)
+    series(axes, clips, divergences)
     axes.set(
         xscale="log", xlabel="Training clips in the sample", ylabel="KL(all clips || sample), nats", ylim=(0, None)
     )
-    axes.set_xticks(clips, [f"{count:.0f}" for count in clips])
+    axes.set_xticks(clips, list(map(str, clips)))
     axes.xaxis.set_minor_locator(NullLocator())
     caption = (
         "KL divergence between the histograms of all training clips and of a sample: mean ± SD over random draws. "
         "As in the fit, clips that are too short for a window count only where there are no others."
     )
     yield Plot(f"convergence-{number}", f"How few clips stand for all: {setup}", caption, figure)
-    rows = [(own.clips, Number(own.mean, own.spread, 4)) for own in threshold.convergence]
+    rows = list(zip(clips, divergences, strict=True))
     title = f"KL divergence by sample size: {setup}"
     yield Table(f"convergence-{number}", title, caption, ["Clips", "KL, nats"], rows, grouped=False, folded=True)
 
 
 def masks_section(experiment: Experiment) -> Iterator[Block]:
-    if experiment.has_masks and not illustrated(experiment):
-        yield "No probe has run with T-Mask."
     for number, method in illustrated(experiment).items():
-        run = method.first
-        which = f"tau {run.tau:.3f}, split {run.settings['split']}"
+        run, name = method.first, f"{mask_name(method.identity)}; {method.setup}"
+        which = f"in split {run.identity.split}" + ("" if run.tau is None else f", at tau {run.tau:.3f}")
         if frequency := run.mask_frequency():
             yield Plot(
                 f"mask-frequency-{number}",
-                f"How often each patch is masked: {method.setup}",
-                f"Over all frames of the test clips, at {which}. A clip's first frame is never masked.",
+                f"How often each patch is masked: {name}",
+                f"Over all frames of the test clips, {which}.",
                 _heat_maps(frequency),
             )
         strips = load_strips(experiment.workspace, run)
         if strips:
             yield Plot(
                 f"mask-strips-{number}",
-                f"Masked patches, dimmed: {method.setup}",
-                f"Frames of one test clip per view, as the backbone saw them, at {which}. Blue patches are masked.",
+                f"Masked patches, dimmed: {name}",
+                f"Frames of one test clip per view, as the backbone saw them, {which}. Blue patches are masked.",
                 strip_figure(strips),
             )
         if lacking := [view for view in frequency if view not in {strip.view for strip in strips}]:
-            yield f"There is no frame strip for {some(lacking)}: that needs the videos and the cache."
+            yield f"{name}: no frame strip for {some(lacking)}. That needs the videos, the cache and the rule's code."
 
 
 def _square(patches: np.ndarray) -> np.ndarray:

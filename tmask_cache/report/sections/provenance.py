@@ -1,6 +1,6 @@
 """How each figure was made, and which runs were left out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tmask_cache.report.experiment import Experiment
 from tmask_cache.report.methods import Method, grouped, in_order, listed
@@ -35,12 +35,12 @@ def provenance_section(experiment: Experiment) -> Iterator[Block]:
 
 
 def _run_row(method: Method, run: Run) -> list[Cell]:
-    tuned = [f"{name} {listed(run.settings[name])}" for name in TUNED if run.settings.get(name) is not None]
+    tuned = [f"{k} {listed(v)}" for k, v in run.identity.recorded().items() if k in TUNED and v is not None]
     return [
         method.title,
         run.name,
-        run.settings["split"],
-        run.settings["seed"],
+        run.identity.split,
+        run.identity.seed,
         ", ".join(tuned) or None,
         None if run.tau is None else Number(run.tau, digits=4),
         run.best_epoch,
@@ -52,35 +52,27 @@ def _run_row(method: Method, run: Run) -> list[Cell]:
 def _facts(methods: list[Method]) -> Iterator[list[str]]:
     facts: dict[str, dict[str, None]] = {}
     for run in (run for method in methods for run in method.candidates):
-        own = {**run.settings, "cache fingerprint": run.cache_fingerprint, "device": run.device}
-        own |= {f"cache {name}": value for name, value in (run.cache_identity or {}).items()}
-        own |= {f"{name} version": value for name, value in run.versions.items()}
-        for name, value in own.items():
-            if value is not None:
+        values = {**run.identity.recorded(), "cache fingerprint": run.cache_fingerprint, "device": run.device}
+        values["code"] = run.code
+        values |= {f"cache {name}": value for name, value in (run.cache_identity or {}).items()}
+        values |= {f"{name} version": value for name, value in run.versions.items()}
+        for name, value in values.items():
+            if value not in (None, {}):
                 facts.setdefault(name, {})[listed(value)] = None
-    yield from ([name, "; ".join(values)] for name, values in facts.items())
+    yield from ([name, "; ".join(seen)] for name, seen in facts.items())
 
 
-def _excluded(methods: list[Method]) -> list[tuple[int, str, str, str]]:
+def _excluded(methods: list[Method]) -> list[tuple[int | None, str, str, str]]:
     found = set()
     for run in (run for method in methods for run in method.runs):
         assert run.test
-        entries = [(part, listed(run.settings["train_view"]), own.summary()) for part, own in run.left_out.items()]
+        entries = [(part, listed(run.identity.train_view), counts.summary()) for part, counts in run.left_out.items()]
         entries += [("test", view, "none was available, so the view is not scored") for view in run.test.skipped_views]
-        for view, own in run.test.views.items():
-            entries.append(("test", view, own.left_out.summary()))
-            if own.unknown_labels:
-                entries.append(("test", view, f"{own.unknown_labels:,} of a class unseen in training count as errors"))
-        found |= {(run.settings["split"], *entry) for entry in entries if entry[-1]}
+        for view, scores in run.test.views.items():
+            entries.append(("test", view, scores.left_out.summary()))
+            if scores.unknown_labels:
+                entries.append(
+                    ("test", view, f"{scores.unknown_labels:,} of a class unseen in training count as errors")
+                )
+        found |= {(run.identity.split, *entry) for entry in entries if entry[-1]}
     return sorted(found)
-
-
-def unused_table(unused: Sequence[tuple[Run, str]]) -> Table:
-    return Table(
-        "unused-runs",
-        "Runs that are in no table",
-        "They are still in the workspace.",
-        ["Run", "Task", "Split", "Reason"],
-        [[run.name, run.settings["task"], run.settings["split"], reason] for run, reason in unused],
-        grouped=False,
-    )

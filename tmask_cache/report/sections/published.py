@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tmask_cache.report.experiment import METRIC_NAMES, Experiment, accuracy
+from tmask_cache.report.experiment import METRIC_NAMES, Experiment
 from tmask_cache.report.render.document import Block, Cell, Heading, Number, Table
 
 _CLASSES = 34
@@ -83,12 +83,13 @@ def published_section(experiment: Experiment) -> Iterator[Block]:
         "across Camera Views in Driver Monitoring”, and were not measured here. The paper names neither its split nor "
         "all the views in its cross-view mean, so the two are not like for like."
     )
+    scopes = experiment.trained, experiment.cross
     ours: list[list[Cell]] = [
         [
             f"Measured here: {method.setup}",
             method.name,
             None if method.first.parameters is None else Number(method.first.parameters / 1e6),
-            *(accuracy(method.runs, s, m) for s in (experiment.trained, experiment.cross) for m in METRIC_NAMES),
+            *(experiment.accuracy(method.runs, scope, metric) for scope in scopes for metric in METRIC_NAMES),
         ]
         for method in experiment.headline
     ]

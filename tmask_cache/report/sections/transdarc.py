@@ -1,137 +1,104 @@
 """Calibrated runs beside the probes that they were made from: TransDARC's experiments."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tmask_cache.errors import some
-from tmask_cache.report.components import COMPONENTS, HEAD
-from tmask_cache.report.experiment import (
-    METRIC_NAMES,
-    MOST_FEATURED,
-    PART_METRICS,
-    Experiment,
-    accuracy,
-    minus,
-    one_view,
-    validation,
-)
-from tmask_cache.report.methods import Method, grouped, in_order, listed, values_of
-from tmask_cache.report.render.document import Block, Cell, Heading, Number, Plot, Table
+from tmask_cache.report.experiment import MOST_FEATURED, Experiment, minus, one_view, switches
+from tmask_cache.report.methods import COMPONENTS, Method, grouped, in_order, splits_of
+from tmask_cache.report.render.document import Block, Cell, Number, Plot, Table
 from tmask_cache.report.render.tsne import CAVEAT, FEWEST_POINTS, MOST_POINTS, Map, map_figure, tsne
 from tmask_cache.report.sections.classes import common_and_rare, training_counts
 from tmask_cache.report.sections.differences import compare, verdict_blocks
-from tmask_cache.runs.record import RECORD, Run, read_run
+from tmask_cache.report.suggestions import has_cache, suggested
+from tmask_cache.runs.record import Run
 from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
+from tmask_cache.transdarc.settings import CalibrationSettings
 
 _AVERAGED = (
     "In percent: the mean over splits, ± the standard deviation where there are several runs. Validation clips chose "
     "the epoch, so their figures are optimistic."
 )
-
-
-@dataclass(frozen=True)
-class Calibrated:
-    before: list[Run]
-    """The very runs that were calibrated. Empty for embeddings from a file, or where one of them is gone."""
-    after: Method
-
-    @property
-    def sides(self) -> dict[str, list[Run]]:
-        return {"before": self.before, "after": self.after.runs}
+Bases = dict[Method, list[Run]]
+"""The very runs that were calibrated. Empty for embeddings from a file, or where one of them is gone."""
 
 
 def _bases(experiment: Experiment, method: Method) -> list[Run]:
-    """Read from their folders: a base may be in no other table, as when a run on more views supersedes it."""
+    """A base may be in no other table, as when a run on more views supersedes it."""
     names = {read_calibration(run).base_run for run in method.runs}
-    folders = [experiment.workspace.runs / name for name in names if name]
-    runs = [read_run(folder) for folder in folders if (folder / RECORD).exists()]
-    return in_order(runs) if len(runs) == len(names) and all(run.test for run in runs) else []
+    runs = [run for name in names if (run := experiment.sound.get(name or "")) and run.test]
+    return in_order(runs) if len(runs) == len(names) else []
+
+
+def _calibrating(experiment: Experiment, setting: str, value: object) -> str:
+    """A sentence with the command that repeats a calibration, with one setting flipped to or from this value."""
+    for *_, method in experiment.variants:
+        if (base := _bases(experiment, method)) and has_cache(experiment.workspace, base[0]):
+            settings = CalibrationSettings.of(method.identity).model_dump(exclude_defaults=True)
+            settings[setting] = None if settings.get(setting) == value else value
+            return f" Run {suggested(experiment.workspace, 'calibrate', base[0].name, **settings)}."
+    return ""
 
 
 def transdarc_section(experiment: Experiment) -> Iterator[Block]:
-    calibrated = [Calibrated(_bases(experiment, m), m) for m in experiment.headline if m.first.kind == "calibrated"]
-    if not calibrated:
+    bases = {method: _bases(experiment, method) for method in experiment.headline if method.first.kind == "calibrated"}
+    if not bases:
         return
-    yield _before_and_after(experiment, calibrated)
-    if alone := [own.after.title for own in calibrated if not own.before]:
+    yield Table(
+        "transdarc",
+        "Before and after calibration",
+        f"{_AVERAGED} Splits: {splits_of(run for method in bases for run in method.runs)}.",
+        ["Method", "Calibration", *experiment.part_columns],
+        _before_and_after(bases, experiment.part_scores),
+    )
+    if alone := [method.title for method in bases if not bases[method]]:
         yield (
             f"There are no figures from before calibration for {some(alone, separator=' / ')}: the embeddings came "
-            "from a file, or the base run is removed. `tmask-cache evaluate --predictions FILE` "
-            "adds such a model's own figures."
+            "from a file, or the base run is removed or left out. A file's figures come from evaluate --predictions."
         )
-    compared = []
-    for own in calibrated:
-        compared += compare(experiment, own.after, *experiment.matched(own.before, own.after.runs))
-    if compared:
+    if compared := [found for method in bases for found in compare(experiment, method, bases[method])]:
         yield from verdict_blocks(compared, "transdarc-differences", "TransDARC")
     yield from _components(experiment)
     yield from _heads(experiment)
-    yield _common_and_rare(experiment, calibrated)
+    yield _common_and_rare(experiment, bases)
     if len(experiment.views) > 1:
-        yield _sensors(experiment, calibrated)
-    yield _samples(calibrated)
-    for number, own in enumerate(calibrated[:MOST_FEATURED], 1):
-        yield from _maps(experiment, own.after, number)
+        yield _sensors(experiment, bases)
+    yield _samples(bases)
+    for number, method in enumerate(list(bases)[:MOST_FEATURED], 1):
+        yield from _maps(experiment, method, number)
 
 
-def _columns(experiment: Experiment) -> list[Heading]:
-    parts = ["Validation", *(f"Test, {scope.name.lower()}" for scope in experiment.scopes)]
-    return [(part, METRIC_NAMES[metric]) for part in parts for metric in PART_METRICS]
-
-
-def _scores(experiment: Experiment, runs: Sequence[Run]) -> list[Number | None]:
-    return [*(validation(runs, metric) for metric in PART_METRICS), *experiment.scores(runs, PART_METRICS)]
-
-
-def _with_change(own: Calibrated, before: list[Number | None], after: list[Number | None]) -> Iterator[list[Cell]]:
-    if own.before:
-        yield [own.after.title, "before", *before]
-    yield [own.after.title, "after", *after]
-    if own.before:
-        yield [own.after.title, "change", *map(minus, after, before)]
-
-
-def _before_and_after(experiment: Experiment, calibrated: list[Calibrated]) -> Table:
-    splits = listed(values_of((run for own in calibrated for run in own.after.runs), "split"))
-    return Table(
-        "transdarc",
-        "Before and after calibration",
-        f"{_AVERAGED} Splits: {splits}.",
-        ["Method", "Calibration", *_columns(experiment)],
-        [
-            row
-            for own in calibrated
-            for row in _with_change(own, *(_scores(experiment, runs) for runs in own.sides.values()))
-        ],
-    )
-
-
-def _switches(method: Method) -> tuple[int, ...]:
-    return tuple(method.first.settings[name] for name in COMPONENTS)
+def _before_and_after(bases: Bases, cells: Callable[[list[Run]], list[Number | None]]) -> list[list[Cell]]:
+    rows: list[list[Cell]] = []
+    for method, base in bases.items():
+        before, after = cells(base), cells(method.runs)
+        steps = {"before": before, "after": after, "change": list(map(minus, after, before))}
+        rows += [[method.title, step, *steps[step]] for step in (steps if base else ["after"])]
+    return rows
 
 
 def _components(experiment: Experiment) -> Iterator[Block]:
     rows: list[list[Cell]] = []
     for variants in experiment.variants:
-        if len({_switches(method) for method in variants}) < 2:
+        if len({switches(method)[:-1] for method in variants}) < 2:
             continue
         fullest = variants[-1]
         if base := _bases(experiment, fullest):
-            rows.append([fullest.title, "the probe's own", *[None] * len(COMPONENTS), *_scores(experiment, base)])
+            rows.append([fullest.title, "the probe's own", *[None] * len(COMPONENTS), *experiment.part_scores(base)])
         for method in variants:
-            switches = (f"{value:,}" if value else "off" for value in _switches(method))
-            rows.append([fullest.title, method.first.settings[HEAD], *switches, *_scores(experiment, method.runs)])
+            shown = (f"{value:,}" if value else "off" for value in switches(method)[:-1])
+            head = CalibrationSettings.of(method.identity).head
+            rows.append([fullest.title, head, *shown, *experiment.part_scores(method.runs)])
     if not rows:
-        yield "No calibration has run with a component on and off. `tmask-cache sweep transdarc-components` does that."
+        yield "No calibration has run with a component on and off." + _calibrating(experiment, "mine_every", 0)
         return
     yield Table(
         "transdarc-components",
         "Each component on and off",
         f"{_AVERAGED} A component that is on shows its setting: samples per class and branch, variants per clip, or "
         "epochs between passes over hard samples. Mining changes nothing where an earlier epoch is kept.",
-        ["Method", "Head", *(("Component", name) for name in COMPONENTS.values()), *_columns(experiment)],
+        ["Method", "Head", *(("Component", name) for name in COMPONENTS.values()), *experiment.part_columns],
         rows,
     )
 
@@ -139,24 +106,24 @@ def _components(experiment: Experiment) -> Iterator[Block]:
 def _heads(experiment: Experiment) -> Iterator[Block]:
     rows: list[list[Cell]] = []
     for variants in experiment.variants:
-        for same in grouped(variants, lambda method: _switches(method)).values():
+        for same in grouped(variants, lambda method: switches(method)[:-1]).values():
             if len(same) == 2:
-                plain, attention = (_scores(experiment, method.runs) for method in same)
+                plain, attention = (experiment.part_scores(method.runs) for method in same)
                 named = {"plain layer": plain, "attention": attention, "change": list(map(minus, attention, plain))}
                 rows += [[same[-1].title, name, *cells] for name, cells in named.items()]
     if not rows:
-        yield "No calibration has run with both heads. `tmask-cache sweep transdarc-head` does that."
+        yield "No calibration has run with both heads." + _calibrating(experiment, "head", "plain")
         return
     yield Table(
         "transdarc-heads",
         "Attention head against a plain layer",
         f"{_AVERAGED} Both heads have the same settings for calibration.",
-        ["Method", "Head", *_columns(experiment)],
+        ["Method", "Head", *experiment.part_columns],
         rows,
     )
 
 
-def _common_and_rare(experiment: Experiment, calibrated: list[Calibrated]) -> Table:
+def _common_and_rare(experiment: Experiment, bases: Bases) -> Table:
     places = {f"Test, {scope.name.lower()}": (scope, "test") for scope in experiment.scopes}
     places = {"Validation": (experiment.validated, "val"), **places}
 
@@ -169,47 +136,40 @@ def _common_and_rare(experiment: Experiment, calibrated: list[Calibrated]) -> Ta
         "Top-1 accuracy in percent. As under Classes, common is the half of the classes with the most training clips, "
         "whichever the calibration treated as common.",
         ["Method", "Calibration", *((place, kind) for place in places for kind in ("Common", "Rare"))],
-        [row for own in calibrated for row in _with_change(own, *map(cells, own.sides.values()))],
+        _before_and_after(bases, cells),
     )
 
 
-def _sensors(experiment: Experiment, calibrated: list[Calibrated]) -> Table:
-    def cells(own: Calibrated, view: str, metric: str) -> list[Cell]:
-        before, after = (accuracy(runs, one_view(view), metric) for runs in own.sides.values())
-        return [before, after, minus(after, before)]
+def _sensors(experiment: Experiment, bases: Bases) -> Table:
+    def cells(method: Method, view: str) -> Iterator[Cell]:
+        for metric in ("balanced", "top1"):
+            before, after = (experiment.accuracy(runs, one_view(view), metric) for runs in (bases[method], method.runs))
+            yield from (before, after, minus(after, before))
 
-    steps = ("Before", "After", "Change")
+    scored = [(m, view) for m in bases for view in experiment.views if all(map(one_view(view).covers, m.runs))]
     return Table(
         "transdarc-sensors",
         "Every sensor, before and after",
         f"In percent, on test clips. Trained on {', '.join(experiment.train_views)}.",
-        ["Method", "View", *((METRIC_NAMES[metric], step) for metric in PART_METRICS for step in steps)],
-        [
-            [own.after.title, view, *(cell for metric in PART_METRICS for cell in cells(own, view, metric))]
-            for own in calibrated
-            for view in experiment.views
-            if all(map(one_view(view).covers, own.after.runs))
-        ],
+        ["Method", "View", *((name, step) for name in ("Balanced", "Top-1") for step in ("Before", "After", "Change"))],
+        [[method.title, view, *cells(method, view)] for method, view in scored],
     )
 
 
-def _samples(calibrated: list[Calibrated]) -> Table:
+def _samples(bases: Bases) -> Table:
     def cells(run: Run) -> list[Cell]:
         made = read_calibration(run)
         counts = len(made.common), len(made.rare), made.real_samples, made.generated_samples
-        return [run.settings["split"], run.settings["seed"], made.eta, *counts]
+        return [run.identity.split, run.identity.seed, made.eta, *counts]
 
+    counted = ("Classes", "Common"), ("Classes", "Rare"), ("Samples", "Real"), ("Samples", "Generated")
     return Table(
         "transdarc-samples",
         "What each head was trained on",
         "A class with at least eta training clips was common. Where no class reached the setting, eta was lowered so "
         "that the more frequent half was.",
-        [
-            *("Method", "Split", "Seed", "eta"),
-            *(("Classes", kind) for kind in ("Common", "Rare")),
-            *(("Samples", kind) for kind in ("Real", "Generated")),
-        ],
-        [[own.after.title, *cells(run)] for own in calibrated for run in own.after.runs],
+        ["Method", "Split", "Seed", "eta", *counted],
+        [[method.title, *cells(run)] for method in bases for run in method.runs],
         folded=True,
     )
 

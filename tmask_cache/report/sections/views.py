@@ -4,18 +4,11 @@ from collections.abc import Iterator
 
 from tmask_cache.errors import some
 from tmask_cache.manifest.poses import se3_distance
-from tmask_cache.report.experiment import (
-    METRIC_NAMES,
-    Experiment,
-    accuracy,
-    average,
-    masked_percent,
-    minus,
-    one_view,
-)
+from tmask_cache.report.experiment import METRIC_NAMES, Experiment, average, masked_percent, minus, one_view
 from tmask_cache.report.methods import Method
 from tmask_cache.report.render.document import Block, Cell, Number, Plot, Table
-from tmask_cache.report.render.plots import BASELINE, MASKED, label, panels, text_inches
+from tmask_cache.report.render.plots import label, panels, series, text_inches
+from tmask_cache.report.sections.accuracy import lacking_classes
 from tmask_cache.runs.record import Run
 
 
@@ -34,25 +27,20 @@ def distances(experiment: Experiment) -> dict[str, float]:
 def views_section(experiment: Experiment) -> Iterator[Block]:
     away = distances(experiment)
     views = sorted(experiment.views, key=lambda v: (v not in experiment.train_views, v not in away, away.get(v)))
-    yield Table(
+    yield experiment.by_method(
         "views",
         "Balanced accuracy by view",
-        f"In percent. Trained on {', '.join(experiment.train_views)}.",
-        ["Setup", "Method", *views],
-        [
-            [method.setup, method.name, *(accuracy(method.runs, one_view(view), "balanced") for view in views)]
-            for method in experiment.headline
-        ],
+        f"In percent. Trained on {', '.join(experiment.train_views)}.{lacking_classes(experiment)}",
+        views,
+        lambda method: [experiment.accuracy(method.runs, one_view(view), "balanced") for view in views],
     )
     if set(views) - set(experiment.train_views):
         if len(away) > len(set(views) & set(experiment.train_views)):
             yield _against_distance(experiment, {view: away[view] for view in views if view in away})
-        if unposed := [
-            v for v in dict.fromkeys([*experiment.train_views, *views]) if v not in experiment.manifest.poses
-        ]:
+        if unposed := sorted({*experiment.train_views, *views} - experiment.manifest.poses.keys()):
             yield (
                 f"There is no camera pose for {some(unposed)}, so SE(3) distances show a dash. Poses come from "
-                "Drive&Act's calibration files, or from the option --poses of `tmask-cache import csv`."
+                "Drive&Act's calibration files, or from the option --poses of import csv."
             )
         if experiment.pairs and experiment.trained:
             yield from (_drops(experiment, views, away, metric) for metric in ("top1", "balanced"))
@@ -64,10 +52,10 @@ def _distance(away: dict[str, float], view: str) -> Number | None:
 
 
 def _with_drop(experiment: Experiment, runs: list[Run], view: str, metric: str) -> list[Number | None]:
-    own = accuracy(runs, one_view(view), metric)
+    score = experiment.accuracy(runs, one_view(view), metric)
     if view in experiment.train_views or not experiment.trained:
-        return [own, None]
-    return [own, minus(own, accuracy(runs, experiment.trained, metric))]
+        return [score, None]
+    return [score, minus(score, experiment.accuracy(runs, experiment.trained, metric))]
 
 
 def _drops(experiment: Experiment, views: list[str], away: dict[str, float], metric: str) -> Table:
@@ -77,21 +65,15 @@ def _drops(experiment: Experiment, views: list[str], away: dict[str, float], met
             sides = pair.baseline_runs, pair.masked_runs
             baseline, masked = (_with_drop(experiment, runs, view, metric) for runs in sides)
             share, change = masked_percent(pair.masked_runs, one_view(view)), minus(masked[1], baseline[1])
-            rows.append([pair.baseline.title, view, _distance(away, view), *baseline, *masked, share, change])
+            rows.append([pair.masked.title, view, _distance(away, view), *baseline, *masked, share, change])
     name = METRIC_NAMES[metric]
+    with_mask = [(experiment.paired_mask, part) for part in (name, "Drop", "Masked %")]
     return Table(
         f"drop-{metric}",
         f"Drop from the trained view: {name.lower()} accuracy",
-        "A positive change means that T-Mask loses less. SE(3) is sqrt(t^2 + theta^2) to the nearest training view, "
+        "A positive change means that the mask loses less. SE(3) is sqrt(t^2 + theta^2) to the nearest training view, "
         "with t in metres and theta in radians.",
-        [
-            "Probe",
-            "View",
-            "SE(3)",
-            *(("Baseline", part) for part in (name, "Drop")),
-            *(("T-Mask", part) for part in (name, "Drop", "Masked %")),
-            "Change in drop",
-        ],
+        ["Method", "View", "SE(3)", ("Baseline", name), ("Baseline", "Drop"), *with_mask, "Change in drop"],
         rows,
         folded=metric != "top1",
     )
@@ -107,7 +89,7 @@ def _every_view(experiment: Experiment, views: list[str], away: dict[str, float]
             _distance(away, view),
             clips and Number(clips.value, digits=0),
             *(cell for metric in METRIC_NAMES for cell in _with_drop(experiment, runs, view, metric)),
-            masked_percent(runs, scope) if method.mask != "none" else None,
+            masked_percent(runs, scope) if method.masked else None,
         ]
 
     scores = ((name, part) for name in METRIC_NAMES.values() for part in ("Accuracy", "Drop"))
@@ -125,15 +107,9 @@ def _against_distance(experiment: Experiment, away: dict[str, float]) -> Plot:
     names = [label(view) for view in away]
     figure, all_axes = panels(len(experiment.featured), 2, 5.4, 3.2, 0.7 * text_inches(names))
     for axes, methods in zip(all_axes, experiment.featured, strict=True):
-        lines, leading = [], experiment.leading(methods)
-        for method in leading:
-            points = [
-                (x, own) for view, x in away.items() if (own := accuracy(method.runs, one_view(view), "balanced"))
-            ]
-            style = {"color": MASKED, "marker": "s"} if method.mask == "tmask" else {"color": BASELINE, "marker": "o"}
-            x, y = [x for x, _ in points], [own.value for _, own in points]
-            spreads = [own.spread or 0 for _, own in points]
-            lines.append(axes.errorbar(x, y, spreads, linewidth=1, markersize=4, clip_on=False, **style))  # type: ignore[arg-type]
+        leading = experiment.leading(methods)
+        scores = [[experiment.accuracy(m.runs, one_view(view), "balanced") for view in away] for m in leading]
+        lines = [series(axes, list(away.values()), line, number) for number, line in enumerate(scores)]
         axes.legend(lines, [label(method.name) for method in leading], title=label(methods[0].setup))
         axes.set(xlabel="SE(3) distance from the training view", ylabel="Balanced accuracy (%)", ylim=(0, 100))
         # Cameras at nearly the same distance would print over each other, so the names are spaced out.

@@ -21,7 +21,7 @@ def test_from_videos_to_accuracy_per_view(fresh_world):
     assert {"clips": 48, "classes": 3, "views": ["front", "side"]}.items() <= world.json(
         "import", "csv", world.csv
     ).items()
-    assert world.json("info")["next"] == "tmask-cache extract"
+    assert world.json("info")["next"] == f"tmask-cache extract --workspace {world.workspace}"
     first = world.json("extract", "--backbone", world.backbone, "--image-size", SIZE, "--frames", 4)
     again = world.json("extract")
     assert first["frames_encoded"] == again["frames_reused"] > 0 == again["frames_encoded"] == first["frames_reused"]

@@ -37,10 +37,10 @@ def test_tokens_and_pooled_features_keep_their_video_frame_and_time(world, tmp_p
     assert ODD in tokens["video"] and done["rows"] == len(tokens["frame"])
     assert tokens["seconds"] == pytest.approx(tokens["frame"] / 30, abs=1e-6)
     for video in cache.videos:
-        own = tokens["video"] == video
-        assert tokens["frame"][own].tolist() == pooled["frame"][own].tolist() == cache.frames(video).tolist()
-        np.testing.assert_array_equal(tokens["tokens"][own], cache.tokens(video, cache.frames(video)))
-        np.testing.assert_array_equal(pooled["cls"][own], cache.pooled(video, cache.frames(video))[:, 0])
+        rows = tokens["video"] == video
+        assert tokens["frame"][rows].tolist() == pooled["frame"][rows].tolist() == cache.frames(video).tolist()
+        np.testing.assert_array_equal(tokens["tokens"][rows], cache.tokens(video, cache.frames(video)))
+        np.testing.assert_array_equal(pooled["cls"][rows], cache.pooled(video, cache.frames(video))[:, 0])
     assert (tokens["tokens"].dtype, pooled["cls"].dtype) == (np.float32, np.float16)
     np.testing.assert_allclose(pooled["mean_patch"], tokens["tokens"].mean(1), atol=0.02)
 
@@ -112,10 +112,52 @@ def test_the_disk_check_counts_a_wide_embedding(world, tmp_path, monkeypatch):
         tc.export_embeddings(run.name, tmp_path / "e.h5", world.workspace)
 
 
+def test_no_export_writes_labels_that_have_since_changed(world, tmp_path):
+    run = world.train(epochs=1, probe="linear")
+    world.edit_manifest(lambda text: text.replace("mp4,blink,side,s4", "mp4,left,side,s4"))
+    with pytest.raises(tc.UserError, match="outdated: the annotations of side"):
+        tc.export_predictions(run, tmp_path / "p.parquet")
+    found, _ = read(tc.export_embeddings(run, tmp_path / "e.h5").file)
+    assert set(found["label"][found["video"] == "side/s4.mp4"]) == {"left", "right"}
+    world.edit_manifest(lambda text: text.replace("mp4,blink,front,s0", "mp4,left,front,s0"))
+    with pytest.raises(tc.UserError, match="not those that"):
+        tc.export_embeddings(run, tmp_path / "e.h5")
+    (world.workspace / "manifest.parquet").unlink()
+    assert (
+        "no manifest to check" in world.cli("export", "predictions", run.name, "--out", tmp_path / "p.parquet").stderr
+    )
+
+
+def test_only_an_earlier_export_is_replaced_unasked(world, tmp_path):
+    run, h5, parquet = world.train(epochs=1, probe="linear"), tmp_path / "x.h5", tmp_path / "x.parquet"
+
+    def add_dataset():
+        with h5py.File(h5, "a") as file:
+            file["mine"] = [1]
+
+    def add_column():
+        pq.write_table(pq.read_table(parquet).append_column("mine", [range(30)]), parquet)
+
+    for words, out, change in [
+        (["pooled"], h5, add_dataset),
+        (["tokens"], h5, lambda: h5.write_text("mine")),
+        (["embeddings", run.name], h5, lambda: h5py.File(h5, "w").close()),
+        (["predictions", run.name], parquet, add_column),
+        (["predictions", run.name], parquet, lambda: shutil.copy(world.workspace / "manifest.parquet", parquet)),
+        (["predictions", run.name], parquet, lambda: shutil.copy(run.folder / "predictions.parquet", parquet)),
+    ]:
+        world.json("export", *words, "--out", out)
+        change()
+        theirs = out.read_bytes()
+        assert "--overwrite" in world.cli("export", *words, "--out", out).stderr and out.read_bytes() == theirs
+        world.json("export", *words, "--out", out, "--overwrite")
+        assert out.read_bytes() != theirs
+
+
 def test_a_failed_export_leaves_the_earlier_file(world, tmp_path, monkeypatch):
     run, out = world.train(epochs=1, probe="linear"), tmp_path / "out" / "t.h5"
     out.parent.mkdir()
-    out.write_text("earlier")
+    earlier = tc.export_tokens(out, workspace=world.workspace, pooled=True).file.read_bytes()
     for words, cause in [
         (["tokens", "--out", out, "--video", "nope"], "no video 'nope'"),
         (["tokens", "--out", out, "--part", "dev"], "no part dev"),
@@ -134,4 +176,4 @@ def test_a_failed_export_leaves_the_earlier_file(world, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(tc.UserError, match="GB free"):
         tc.export_tokens(out, workspace=world.workspace, pooled=True)
-    assert [path.read_text() for path in out.parent.iterdir()] == ["earlier"]
+    assert [path.read_bytes() for path in out.parent.iterdir()] == [earlier]

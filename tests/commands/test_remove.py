@@ -1,7 +1,9 @@
 """`list` and `remove`."""
 
 import json
+import pickle
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,7 +62,7 @@ def test_remove_shows_what_goes_and_what_depends_on_it_and_asks(world):
     assert [item["path"] for item in removed] == [str(cache)] and kinds(world) == ["run", "threshold"]
     world.extract()
     world.json("remove", cache, "--dependents", "--yes")
-    assert kinds(world) == [] and world.json("info")["next"] == "tmask-cache extract"
+    assert kinds(world) == [] and world.json("info")["next"].startswith("tmask-cache extract --workspace")
 
 
 def test_nothing_outside_the_workspaces_own_entries_is_removed(world, tmp_path):
@@ -95,6 +97,40 @@ def test_what_is_being_written_is_refused_until_its_writer_is_gone(world):
     claim.release()
     assert tc.list_stored(world.workspace)[0].status == "unfinished"
     tc.remove_stored("*", world.workspace)
+    assert kinds(world) == []
+
+
+def test_a_cache_is_refused_while_a_dataset_or_its_copy_lives(world):
+    before, dataset = files(world.cache), tc.ClipDataset(workspace=world.workspace)
+    sent = pickle.dumps(dataset)
+    for _ in ("the dataset", "its copy"):
+        assert tc.list_stored(world.workspace)[0].status == "in use"
+        assert "is being read" in world.cli("remove", world.cache.name, "--yes").stderr
+        assert files(world.cache) == before and dataset[0][0].any()
+        del dataset
+        dataset = pickle.loads(sent)
+    del dataset
+    assert tc.remove_stored(world.cache, world.workspace).bytes > 0 and kinds(world) == []
+
+
+def test_a_cache_is_refused_during_an_export(world, tmp_path, monkeypatch):
+    run, read, refusals = world.train(probe="linear", epochs=1), tc.TokenCache.read, []
+
+    def reading(cache, *arguments, **options):
+        if not refusals:
+            refusals.append(world.cli("remove", cache.path, "--yes").stderr)
+        return read(cache, *arguments, **options)
+
+    monkeypatch.setattr(tc.TokenCache, "read", reading)
+    for export in (partial(tc.export_tokens, pooled=True), partial(tc.export_embeddings, run)):
+        export(tmp_path / "out.h5", workspace=world.workspace)
+        assert "is being read" in refusals.pop()
+
+
+def test_results_stand_for_what_they_stored(world):
+    fitted, run = tc.fit_threshold(None, world.workspace), world.train(probe="linear", epochs=1)
+    tc.remove_stored([fitted, run], world.workspace)
+    tc.remove_stored(tc.list_stored(world.workspace), world.workspace)
     assert kinds(world) == []
 
 

@@ -4,19 +4,23 @@ import csv
 import json
 import shutil
 import threading
+from dataclasses import replace
 
 import av
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 
 import tmask_cache as tc
 from tests import worlds
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Feed
+from tmask_cache.manifest.store import load_manifest, save_manifest
 from tmask_cache.predict import stream
 from tmask_cache.runs.predictions import vectors
+from tmask_cache.workspace import Workspace
 
 BACKGROUND = np.random.default_rng(1).integers(20, 120, (7, 7, 3)).repeat(8, 0).repeat(8, 1)
 
@@ -40,7 +44,8 @@ def edit_run(run, **changes):
         ({}, {"probe": "step"}),
         ({}, {"probe": "linear"}),
         ({"storage": "float16", "fit": "pad"}, {"probe": "attn", "mask": "random", "seed": 5}),
-        ({"sampling": "spread"}, {"probe": "self-attn"}),
+        ({"sampling": "spread"}, {"probe": "self-attn", "mask": "topk", "mask_option": {"k": 3}}),
+        ({}, {"probe": "tempo", "mask": "tests.predict.rules:top_row"}),
     ],
 )
 def test_a_video_that_is_one_clip_gets_the_logits_of_evaluate(fresh_world, encoding, training, device):
@@ -94,7 +99,7 @@ def test_a_runs_folder_and_its_backbone_are_enough_to_label_a_long_video(world, 
     monkeypatch.chdir(away)
     printed = world.json("predict", "run", "new.mp4")
 
-    labels = [own["label"] for own in printed["segments"] for _ in range(own["start_frame"], own["end_frame"])]
+    labels = [s["label"] for s in printed["segments"] for _ in range(s["start_frame"], s["end_frame"])]
     assert len(labels) == sum(worlds.CLIP_LENGTHS)
     # The square blinks from frame 60 to 90. This small probe tells left from right only most of the time.
     assert set(labels[66:84]) == {"blink"} and "blink" not in labels[:54] + labels[96:126]
@@ -139,9 +144,11 @@ def test_each_frame_is_encoded_once_and_few_are_held(world, tmp_path, monkeypatc
         return decode(feed, keys, pixels)
 
     monkeypatch.setattr(Feed, "_fill", decoding)
-    monkeypatch.setattr(Encoder, "start", lambda own, pixels: encoded.append(len(pixels)) or start(own, pixels))
+    monkeypatch.setattr(Encoder, "start", lambda self, pixels: encoded.append(len(pixels)) or start(self, pixels))
     monkeypatch.setattr(
-        stream.Labeller, "_batch", lambda own, rows, *rest: held.append(len(rows["tokens"])) or batch(own, rows, *rest)
+        stream.Labeller,
+        "_batch",
+        lambda self, rows, *rest: held.append(len(rows["tokens"])) or batch(self, rows, *rest),
     )
     found = predict(run, video)
     assert sum(encoded) == len(set(decoded)) == found.frames_encoded == len(found.logits) + 3 > 50
@@ -169,6 +176,52 @@ def test_the_overlay_keeps_the_frame_times_and_dims_the_masked_patches_only(worl
     assert brightness(later, 58, 2) == pytest.approx(128, abs=20)
     assert brightness(later, 2, 44) == pytest.approx(200, abs=6)
     assert (later[324:, 30:200] > 200).all(-1).sum() > 30  # The label's letters.
+
+
+@pytest.mark.parametrize("how", [{"stride": 1}, {"stride": 4}, {"whole": True}])
+def test_the_overlay_shows_a_rule_that_masks_first_frames_too(world, tmp_path, how):
+    run = world.train(epochs=1, probe="attn", mask="tests.predict.rules:top_row")
+    worlds.write_video(tmp_path / "grey.mp4", list(np.full((29, 56, 56, 3), 200, np.uint8)))
+    with av.open(str(predict(run, tmp_path / "grey.mp4", overlay=tmp_path / "seen.mp4", **how).overlay)) as container:
+        drawn = np.stack([frame.to_ndarray(format="rgb24")[::20, 240] for frame in container.decode(video=0)])
+    assert drawn[:, 1:5] == pytest.approx(200, abs=6) and drawn[:, 7:23] == pytest.approx(200 / 3, abs=6)
+
+
+def test_only_what_predict_wrote_and_nobody_edited_is_replaced(world, tmp_path):
+    run, video = world.train(epochs=1, probe="linear"), film(tmp_path / "new.mp4", 5)
+    table, picture, overlay = (tmp_path / f"s.{ending}" for ending in ("csv", "png", "mp4"))
+
+    def command(*words):
+        return world.cli("predict", run.name, video, "--out", table, "--overlay", overlay, *words)
+
+    def correct():
+        table.write_bytes(table.read_bytes().replace(b",0,5", b",0,4"))
+
+    def as_first_release():
+        Figure(figsize=(10, 2)).savefig(picture, dpi=150)
+
+    def imported():
+        where = Workspace(world.workspace)
+        save_manifest(where, replace(load_manifest(where), source=table), replace=True)
+
+    assert command().exit_code == 0
+    for harmless in (picture.unlink, as_first_release, lambda: predict(run, video, out=table.with_suffix(".json"))):
+        harmless()
+        assert command().exit_code == 0
+    for changes in [
+        [correct],
+        [picture.unlink, correct],
+        [as_first_release, correct],
+        [lambda: shutil.copy(world.csv, table)],
+        [lambda: Image.new("RGB", (1500, 9)).save(picture)],
+        [lambda: shutil.copy(video, overlay)],
+        [imported],
+    ]:
+        for change in changes:
+            change()
+        theirs = {path: path.read_bytes() for path in tmp_path.glob("s.*")}
+        assert "--overwrite" in command().stderr and theirs == {path: path.read_bytes() for path in theirs}
+        assert command("--overwrite").exit_code == 0
 
 
 def test_labels_stay_text_in_the_table_the_timeline_and_the_overlay(world, tmp_path):

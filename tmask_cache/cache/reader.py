@@ -1,8 +1,14 @@
 """Reading a token cache. What is absent or damaged raises; nothing reads as zeros."""
 
+import fcntl
 import itertools
+import os
+import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -15,13 +21,33 @@ from tmask_cache.errors import CacheError, some
 from tmask_cache.system.files import PathLike, user_path
 
 
+class _ReadLock:
+    """A shared lock on a folder while this object lives. It writes nothing, and a pickled copy takes its own."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with suppress(OSError):  # Some file systems have no locks.
+            descriptor = os.open(folder, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return _ReadLock, (self._folder,)
+
+
 class TokenCache:
-    """A snapshot of a cache. It holds no open file, so threads and forked workers can share it."""
+    """A snapshot of a cache. It keeps no file position, so threads and forked workers can share it."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = user_path(path)
         self.layout = Layout.read(self.path)
         self.identity: Identity = self.layout.identity
+        self._lock: _ReadLock | None = None
+
+    def hold(self) -> Self:
+        """Make `remove` refuse the cache for as long as this object lives."""
+        self._lock = self._lock or _ReadLock(self.path)
+        return self
 
     @cached_property
     def index(self) -> Index:

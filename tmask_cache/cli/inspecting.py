@@ -1,5 +1,6 @@
 """`info` and `verify`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -8,6 +9,7 @@ import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import Outcome, command
 from tmask_cache.settings import CacheChoice, Task
+from tmask_cache.system.command_line import in_workspace
 
 app = typer.Typer()
 
@@ -19,6 +21,7 @@ def info(task: Task, workspace: str | None) -> Outcome:
 
     def text() -> None:
         print(f"Workspace: {found.workspace}")
+        print(f"Device: {found.device}")
         if manifest := found.manifest:
             print(f"\nDataset: {manifest.root} ({manifest.kind})")
             print(f"Tasks: {', '.join(manifest.tasks)}. Splits: {', '.join(map(str, manifest.splits))}.")
@@ -26,7 +29,9 @@ def info(task: Task, workspace: str | None) -> Outcome:
             show.clip_counts(manifest.clips)
             if manifest.missing_videos:
                 print(f"{manifest.missing_videos:,} of their videos are not there.")
-        else:
+            for source in manifest.edited_sources:
+                print(f"{source} has been edited since it was imported. The workspace has the earlier clips.")
+        elif not found.damage:
             print("No dataset has been imported.")
         for cache in found.caches:
             held = f"{cache.summary}; {cache.frames:,} frames, {cache.bytes / 1e9:,.2f} GB"
@@ -53,10 +58,13 @@ def info(task: Task, workspace: str | None) -> Outcome:
                 [(run.get("test") or {}).get(name) for name in ("trained_view", "cross_view")] for run in found.runs
             )
             scores = ([f"{mean['balanced']:.2f}" if mean else "-" for mean in pair] for pair in means)
-            rows = ([run["name"], run["status"], *own] for run, own in zip(found.runs, scores, strict=True))
+            rows = ([run["name"], run["status"], *pair] for run, pair in zip(found.runs, scores, strict=True))
             show.table(["run", "status", "trained view, balanced", "cross-view, balanced"], rows, names=2)
-        print()
-        show.next_step(found.next.removeprefix("tmask-cache "))
+            show.problems((run["name"], run["status"], run["problem"]) for run in found.runs)
+        print("", *found.damage, sep="\n")
+        if not manifest:
+            print("For your own videos: `tmask-cache import csv FILE` or `tmask-cache import folder ROOT`.")
+        show.next_line(found.next)
 
     return Outcome(found, text)
 
@@ -65,17 +73,25 @@ def info(task: Task, workspace: str | None) -> Outcome:
 def verify(
     choice: CacheChoice,
     workspace: str | None,
-    repair: Annotated[bool, typer.Option("--repair", help="Drop what is damaged, for extract to redo.")] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Drop damaged files that are made again. No run is lost.")
+    ] = False,
 ) -> Outcome:
-    """Check every byte of the caches, and that the videos are still the same."""
+    """Check every stored byte, and that the videos are still the same."""
     found = tmask_cache.verify_workspace(choice, workspace, repair=repair)
 
     def text() -> None:
         for fault in found.faults:
             print(fault)
-        state = "repaired" if found.repaired else "found"
-        print(f"{found.frames:,} frames are sound. Faults {state}: {len(found.faults):,}.")
-        if found.faults:
-            show.next_step("extract" if repair else "verify --repair", **choice.given())
+        if found.without_checksum:
+            print(f"{found.without_checksum:,} files of the first release have no checksum. They can be read.")
+        mended = f"repaired: {len(found.faults) - len(found.remaining):,}. Faults left" if found.repaired else "found"
+        print(
+            f"{found.frames:,} frames and {found.files:,} other files are sound. "
+            f"Faults {mended}: {len(found.remaining):,}."
+        )
+        for line in found.next:
+            show.next_line(line)
 
-    return Outcome(found, text, failed=bool(found.faults) and not repair)
+    lines = [in_workspace(line, workspace) for line in found.next]
+    return Outcome(replace(found, next=lines), text, failed=bool(found.remaining))

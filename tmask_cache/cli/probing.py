@@ -1,13 +1,14 @@
 """`fit-threshold`, `train-probe`, `calibrate`, `evaluate` and `sweep`."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tmask_cache
 from tmask_cache.cli import show
-from tmask_cache.cli.command import DryRun, Outcome, command
+from tmask_cache.cli.command import DryRun, Outcome, Overwrite, command, plain
 from tmask_cache.errors import UserError
 from tmask_cache.parallel.cluster import Cluster
 from tmask_cache.runs.identity import PREFIX
@@ -26,9 +27,9 @@ _MOST_SEEDS = 1000
 
 
 @command(app, "fit-threshold")
-def fit_threshold(settings: ThresholdSettings, workspace: str | None) -> Outcome:
+def fit_threshold(settings: ThresholdSettings, workspace: str | None, overwrite: Overwrite = False) -> Outcome:
     """Fit T-Mask's threshold on a few training clips."""
-    fitted = tmask_cache.fit_threshold(settings, workspace)
+    fitted = tmask_cache.fit_threshold(settings, workspace, overwrite=overwrite)
 
     def text() -> None:
         print(f"tau {fitted.tau:.4f} = mode {fitted.mode:.4f} + delta {fitted.delta:g}")
@@ -39,7 +40,15 @@ def fit_threshold(settings: ThresholdSettings, workspace: str | None) -> Outcome
     return Outcome(fitted, text)
 
 
+def _above_guessing(run: "Run") -> dict[str, bool]:
+    from tmask_cache.runs.chance import leads_over_guessing
+
+    return {scope: lead > 0 for scope, lead in leads_over_guessing(run).items()}
+
+
 def run_outcome(run: "Run") -> Outcome:
+    above = _above_guessing(run)
+
     def text() -> None:
         if run.validation and run.best_epoch:
             print(f"Kept epoch {run.best_epoch}: {run.validation.balanced:.2f} balanced accuracy on validation clips.")
@@ -47,11 +56,12 @@ def run_outcome(run: "Run") -> Outcome:
             if summary := left_out.summary():
                 print(f"Of the {part} clips: {summary}.")
         show.results(run.test) if run.test else print("There are no extracted test clips to score.")
+        show.guessing(above)
         print(f"Run: {run.folder}")
         show.next_step("report")
 
     shown = {"tau", "best_epoch", "parameters", "train_clips_per_second", "left_out", "validation", "test", "settings"}
-    return Outcome({"run": run.folder, **run.model_dump(mode="json", include=shown)}, text)
+    return Outcome({"run": run.folder, **run.model_dump(mode="json", include=shown), "above_guessing": above}, text)
 
 
 def centred_outcome(results: "Results") -> Outcome:
@@ -121,7 +131,21 @@ def evaluate(
     results = tmask_cache.evaluate_run(
         run, workspace, compute, views=view or (), part=part, cache=cache, exclude_missing=exclude_missing
     )
-    return Outcome({"part": part, "test": results}, lambda: show.results(results))
+    found, above = tmask_cache.load_run(run, workspace), {}
+    # The test needs each clip's prediction, and those are saved only for the test scores in the run's record.
+    if part == "test" and found.test and _outcomes(results) <= _outcomes(found.test):
+        with suppress(UserError):
+            above = _above_guessing(found.model_copy(update={"test": results}))
+
+    def text() -> None:
+        show.results(results)
+        show.guessing(above)
+
+    return Outcome({"part": part, "test": results, "above_guessing": above}, text)
+
+
+def _outcomes(results: "Results") -> set[tuple[str, int, float]]:
+    return {(view, scores.clips, scores.balanced) for view, scores in results.views.items()}
 
 
 def seed_list(typed: str | None) -> list[int]:
@@ -139,13 +163,18 @@ def seed_list(typed: str | None) -> list[int]:
     return [int(word) for word in words] if "," in typed else list(range(int(typed)))
 
 
-def show_sweep(swept: "Swept") -> None:
+def _sweep_above_guessing(swept: "Swept") -> list[dict[str, bool]]:
+    return [_above_guessing(tmask_cache.load_run(run)) if run.test else {} for run in swept.runs]
+
+
+def show_sweep(swept: "Swept", above: list[dict[str, bool]] | None = None) -> None:
     """One row per run, with the settings in which the runs differ."""
+    above = above or _sweep_above_guessing(swept)
     values: dict[str, set[str]] = defaultdict(set)
     for run in swept.runs:
         for name, value in run.settings.items():
             values[name].add(str(value))
-    varied = [name for name, own in values.items() if name == "probe" or (len(own) > 1 and name != "cache")]
+    varied = [name for name, seen in values.items() if name == "probe" or (len(seen) > 1 and name != "cache")]
 
     def cell(value: object) -> str:
         if isinstance(value, dict):
@@ -153,13 +182,17 @@ def show_sweep(swept: "Swept") -> None:
         return "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
 
     rows = []
-    for run in swept.runs:
-        scores = (run.validation, *((run.test.trained_view, run.test.cross_view) if run.test else (None, None)))
+    for run, passed in zip(swept.runs, above, strict=True):
+        tests = (
+            "? " * (passed.get(scope) is False) + show.percent(getattr(run.test, scope, None))
+            for scope in ("trained_view", "cross_view")
+        )
         rows.append(
             [
                 *(cell(run.settings.get(name)) for name in varied),
                 run.status + " *" * run.chosen,
-                *map(show.percent, scores),
+                show.percent(run.validation),
+                *tests,
             ]
         )
     headers = [name.replace(PREFIX, "cal. ") for name in varied]
@@ -168,6 +201,8 @@ def show_sweep(swept: "Swept") -> None:
         print(
             "Balanced accuracy. * marks each method's layer, learning rate and threshold, chosen on validation clips."
         )
+    if not all(all(passed.values()) for passed in above):
+        print("? marks a score that is not above guessing (one-sided test at 5%).")
     for message in swept.missing:
         print(message)
 
@@ -185,10 +220,12 @@ def sweep(
     swept = tmask_cache.run_sweep(
         pipeline, workspace, compute, overrides=overrides, seeds=seed_list(seeds), dry_run=dry_run
     )
+    above = _sweep_above_guessing(swept)
+    runs = [plain(run) | {"above_guessing": passed} for run, passed in zip(swept.runs, above, strict=True)]
 
     def text() -> None:
-        show_sweep(swept)
+        show_sweep(swept, above)
         if not dry_run:
             show.next_step("report")
 
-    return Outcome(swept, text)
+    return Outcome(plain(swept) | {"runs": runs}, text)

@@ -1,10 +1,12 @@
 """Results as text on standard output."""
 
-import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tmask_cache.cli.command import shared
+from tmask_cache.errors import some
+from tmask_cache.system.command_line import command_line, in_workspace
 
 if TYPE_CHECKING:
     from tmask_cache.runs.metrics import Scores
@@ -28,19 +30,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], names: int =
 
 
 def next_step(command: str, **settings: object) -> None:
-    """A line to paste. It names the workspace if this command did, and `settings` as options."""
-    words = ["tmask-cache", *_options({"workspace": shared.get("workspace")}), command, *_options(settings)]
-    print("Next:", *words)
+    next_line(command_line(command, **settings))
 
 
-def _options(settings: Mapping[str, object]) -> Iterator[str]:
-    for name, values in settings.items():
-        option = f"--{name.replace('_', '-')}"
-        for value in values if isinstance(values, tuple) else (values,):
-            if value is True:
-                yield option
-            elif value is not None and value is not False:
-                yield f"{option} {shlex.quote(str(value))}"
+def next_line(line: str) -> None:
+    print("Next:", in_workspace(line, shared.get("workspace")))
 
 
 def clip_counts(counts: Mapping[str, Mapping[str, int]], ready: Mapping[str, Mapping[str, int]] | None = None) -> None:
@@ -52,8 +46,24 @@ def clip_counts(counts: Mapping[str, Mapping[str, int]], ready: Mapping[str, Map
     table(["view", *parts], ([view, *(cell(view, part) for part in parts)] for view in counts))
 
 
+def problems(items: Iterable[tuple[str, str, str | None]]) -> None:
+    """Of names, statuses and causes. A cause that many share is given once."""
+    sharing = defaultdict(list)
+    for name, status, problem in items:
+        if problem:
+            sharing[status, problem].append(name)
+    for (status, problem), names in sharing.items():
+        print(f"{some(names, 3)} {'is' if len(names) == 1 else 'are'} {status}: {problem}")
+
+
 def percent(scores: "Scores | None", metric: str = "balanced") -> str:
     return "-" if scores is None else f"{getattr(scores, metric):.2f}"
+
+
+def guessing(above: Mapping[str, bool]) -> None:
+    names = {"trained_view": "on the trained view", "cross_view": "across views"}
+    if weak := [names[scope] for scope, passed in above.items() if not passed]:
+        print(f"The balanced accuracy {' and '.join(weak)} is not above guessing (one-sided test at 5%).")
 
 
 def results(found: "Results") -> None:
@@ -62,7 +72,10 @@ def results(found: "Results") -> None:
         return [name, scores.clips, *shares, "" if masked is None else f"{masked:.1%}"]
 
     trained = found.trained_view.views if found.trained_view else []
-    rows = [row(view + " (trained)" * (view in trained), own, own.masked_fraction) for view, own in found.views.items()]
+    rows = [
+        row(view + " (trained)" * (view in trained), scores, scores.masked_fraction)
+        for view, scores in found.views.items()
+    ]
     if found.trained_view and len(trained) > 1:
         rows.append(row("trained views together", found.trained_view))
     if found.cross_view:
@@ -72,10 +85,8 @@ def results(found: "Results") -> None:
         print(f"The cross-view mean is over {', '.join(found.cross_view.views)}.")
     if found.skipped_views:
         print(f"Not extracted, so not scored: {', '.join(found.skipped_views)}.")
-    for view, own in found.views.items():
-        if summary := own.left_out.summary():
+    for view, scores in found.views.items():
+        if summary := scores.left_out.summary():
             print(f"Clips of {view}: {summary}.")
-        if own.unknown_labels:
-            print(
-                f"Clips of {view}: {own.unknown_labels:,} have a class that training did not see, and count as errors."
-            )
+        if unknown := scores.unknown_labels:
+            print(f"Clips of {view}: {unknown:,} have a class that training did not see, and count as errors.")

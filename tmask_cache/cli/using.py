@@ -10,7 +10,7 @@ import typer
 
 import tmask_cache
 from tmask_cache.cli import show
-from tmask_cache.cli.command import DryRun, Outcome, command
+from tmask_cache.cli.command import DryRun, Outcome, Overwrite, command
 from tmask_cache.errors import UserError
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.settings import CacheChoice, Compute, Task
@@ -19,7 +19,8 @@ from tmask_cache.workspace import Workspace
 
 if TYPE_CHECKING:
     from tmask_cache.commands.export import Exported
-    from tmask_cache.commands.remove import Removal, Stored
+    from tmask_cache.commands.list import Stored
+    from tmask_cache.commands.remove import Removal
 
 app = typer.Typer()
 export = typer.Typer(help="Write tokens, features or results for other tools.", no_args_is_help=True)
@@ -54,14 +55,17 @@ def predict(
         str | None, typer.Option(metavar="FILE.mp4", help="Also draw the labels and masks on the video.")
     ] = None,
     device: Annotated[str, typer.Option(help=Compute.model_fields["device"].description)] = Compute().device,
+    overwrite: Overwrite = False,
 ) -> Outcome:
     """Label a new video with a trained probe."""
     out = out or f"./{user_path(video).stem}-segments.csv"
-    found = tmask_cache.predict_video(run, video, settings, workspace, out=out, overlay=overlay, device=device)
+    found = tmask_cache.predict_video(
+        run, video, settings, workspace, out=out, overlay=overlay, device=device, overwrite=overwrite
+    )
 
     def text() -> None:
         shown = found.segments[:_MOST_SEGMENTS_SHOWN]
-        rows = ([own.label, f"{own.start:.2f}", f"{own.end:.2f}", f"{own.confidence:.1%}"] for own in shown)
+        rows = ([one.label, f"{one.start:.2f}", f"{one.end:.2f}", f"{one.confidence:.1%}"] for one in shown)
         show.table(["label", "start (s)", "end (s)", "confidence"], rows)
         if len(shown) < len(found.segments):
             print(f"These are the first {len(shown)} of {len(found.segments):,} segments.")
@@ -87,6 +91,7 @@ def _frame_export(name: str, description: str) -> None:
         view: Annotated[list[str] | None, typer.Option(help="Only the clips of this view; repeatable.")] = None,
         part: Annotated[list[str] | None, typer.Option(metavar="train|val|test", help="Only these clips.")] = None,
         dtype: Annotated[str, typer.Option(metavar="float32|float16", help="Type of the values.")] = "float32",
+        overwrite: Overwrite = False,
     ) -> Outcome:
         done = tmask_cache.export_tokens(
             out,
@@ -98,6 +103,7 @@ def _frame_export(name: str, description: str) -> None:
             views=view or (),
             parts=part or (),
             task=task,
+            overwrite=overwrite,
         )
         return _exported(done, "frames")
 
@@ -117,9 +123,12 @@ def embeddings(
     workspace: str | None,
     cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
     exclude_missing: Annotated[bool, typer.Option("--exclude-missing", help="Leave out uncached clips.")] = False,
+    overwrite: Overwrite = False,
 ) -> Outcome:
     """A run's embedding of each training, validation and test clip, to HDF5."""
-    done = tmask_cache.export_embeddings(run, out, workspace, compute, cache=cache, exclude_missing=exclude_missing)
+    done = tmask_cache.export_embeddings(
+        run, out, workspace, compute, cache=cache, exclude_missing=exclude_missing, overwrite=overwrite
+    )
     return _exported(done, "clips")
 
 
@@ -128,9 +137,10 @@ def predictions(
     run: RunName,
     out: Annotated[str, typer.Option(metavar="FILE.parquet", help="The file to write.")],
     workspace: str | None,
+    overwrite: Overwrite = False,
 ) -> Outcome:
     """A run's prediction for each validation and test clip, to Parquet."""
-    return _exported(tmask_cache.export_predictions(run, out, workspace), "clips")
+    return _exported(tmask_cache.export_predictions(run, out, workspace, overwrite=overwrite), "clips")
 
 
 def _size(count: int) -> str:
@@ -153,6 +163,7 @@ def list_stored(workspace: str | None) -> Outcome:
     def text() -> None:
         if stored:
             _show_stored(stored)
+        show.problems((item.name, item.status, item.problem) for item in stored)
         held = ", ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in Counter(i.kind for i in stored).items())
         print(f"{Workspace(workspace).root} holds {held or 'no caches, runs or thresholds'}: {_size(total)}.")
 

@@ -1,5 +1,6 @@
 """`info`: what a workspace holds, and what is still missing."""
 
+import os
 from dataclasses import field
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tmask_cache.cache.choice import cache_paths
+from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
+from tmask_cache.commands.list import RunState, run_states
 from tmask_cache.data.clip_set import locate_clips
-from tmask_cache.errors import CacheError
-from tmask_cache.manifest.clips import distinct
+from tmask_cache.errors import CacheError, UserError
+from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.runs.record import CHECKPOINT, list_runs
-from tmask_cache.runs.thresholds import list_thresholds
-from tmask_cache.settings import Sampling, Task
-from tmask_cache.system.files import PathLike
+from tmask_cache.runs.options import cache_options, data_options, task_options
+from tmask_cache.runs.thresholds import Threshold, stored_thresholds
+from tmask_cache.settings import DataSettings, Sampling, Task
+from tmask_cache.system.command_line import command_line, in_workspace, suggested
+from tmask_cache.system.describe import describe_device
+from tmask_cache.system.files import PathLike, digest
 from tmask_cache.system.records import result
 from tmask_cache.workspace import Workspace
 
@@ -36,6 +41,8 @@ class ManifestInfo:
     classes: int
     clips: Counts
     missing_videos: int
+    edited_sources: list[Path]
+    """Tables that have changed since their import."""
 
 
 @result
@@ -56,41 +63,106 @@ class Overview:
     caches: list[CacheInfo]
     thresholds: list[dict[str, Any]]
     runs: list[dict[str, Any]]
+    """`problem` has the cause and the remedy for one whose `status` is outdated or damaged."""
     next: str
     """The command to type."""
+    device: str
+    """The one that commands will use, and why."""
+    damage: list[str]
+    """Of the manifest and the thresholds."""
 
 
 def workspace_info(task: Task | None = None, workspace: PathLike | None = None) -> Overview:
-    task, workspace = task or Task(), Workspace(workspace)
-    described, clips = None, None
-    if workspace.manifest.exists():
-        manifest = load_manifest(workspace)
+    task, where = task or Task(), Workspace(workspace)
+    manifest, described, clips, damage = None, None, None, []
+    try:
+        manifest = load_manifest(where) if where.manifest.exists() else None
+    except UserError as error:
+        damage.append(str(error))
+    if manifest:
         name, split = manifest.resolve(task.task, task.split)
         clips = manifest.select(name, split)
-        missing = sum(not manifest.path(video).exists() for video in distinct(clips["video"]))
-        tasks, splits, classes = manifest.tasks, manifest.splits(name), len(distinct(clips["label"]))
         described = ManifestInfo(
-            manifest.kind, manifest.root, tasks, name, splits, split, classes, _counts(clips), missing
+            kind=manifest.kind,
+            root=manifest.root,
+            tasks=manifest.tasks,
+            task=name,
+            splits=manifest.splits(name),
+            split=split,
+            classes=len(distinct(clips["label"])),
+            clips=_counts(clips),
+            missing_videos=sum(not manifest.path(video).exists() for video in distinct(clips["video"])),
+            edited_sources=manifest.edited_sources(),
         )
-    caches = [_cache_info(path, clips) for path in cache_paths(workspace)]
-    thresholds = [
-        threshold.model_dump(include={"name", "mode", "delta", "tau", "masked_fraction", "settings"})
-        for threshold in list_thresholds(workspace)
+    caches = [_cache_info(path, clips) for path in cache_paths(where)]
+    (thresholds, damaged), runs = stored_thresholds(where), run_states(where, manifest)
+    if not manifest or not described:
+        following = command_line("import driveact ROOT", replace=bool(damage))
+    elif described.edited_sources:
+        following = command_line("import", *manifest.command)
+    elif any(cache.damage for cache in caches):
+        following = command_line("verify --repair")
+    else:
+        following = _refresh(runs) or _onward(where, manifest, described, caches, thresholds, runs)
+    shown = {"name", "mode", "delta", "tau", "masked_fraction", "settings"}
+    return Overview(
+        workspace=where.root,
+        manifest=described,
+        caches=caches,
+        thresholds=[threshold.model_dump(include=shown) for threshold in thresholds],
+        runs=[
+            {"name": state.folder.name, "status": state.status, "problem": state.problem}
+            | (state.run.model_dump(include={"settings", "test"}) if state.run else {})
+            for state in runs
+        ],
+        next=in_workspace(following, None if workspace is None else os.fspath(workspace)),
+        device=describe_device(),
+        damage=[*damage, *damaged.values()],
+    )
+
+
+def _refresh(runs: list[RunState]) -> str | None:
+    """What mends the first outdated run that has not been made again."""
+    current = {digest(state.run.identity.method()) for state in runs if state.run and state.status != "outdated"}
+    waiting = (s for s in runs if s.run and s.status == "outdated" and digest(s.run.identity.method()) not in current)
+    return next((line for state in waiting for line in suggested(state.problem or "")), None)
+
+
+def _onward(
+    workspace: Workspace,
+    manifest: Manifest,
+    described: ManifestInfo,
+    caches: list[CacheInfo],
+    thresholds: list[Threshold],
+    runs: list[RunState],
+) -> str:
+    """The first step of extract, fit-threshold, train-probe and report that has not been taken."""
+    if any(state.status == "done" for state in runs):
+        return command_line("report")
+    task = task_options(manifest, described.task, described.split)
+    layouts = {cache.name: Layout.read(workspace.caches / cache.name) for cache in caches}
+    choices = [
+        (layouts[cache.name], sampling, cache.ready.get(sampling.options(), {}), view)
+        for cache in caches
+        for sampling in layouts[cache.name].samplings
+        for view in dict.fromkeys([manifest.default_train_view or "", *manifest.views])
     ]
-    runs = [
-        {"name": run.name, **run.model_dump(include={"status", "settings", "test"})} for run in list_runs(workspace)
-    ]
-    runs += [{"name": file.parent.name, "status": "unfinished"} for file in workspace.runs.glob(f"*/{CHECKPOINT}")]
-    steps = {
-        "import driveact ROOT  (or: import csv FILE, import folder ROOT)": described is None,
-        "verify --repair": any(cache.damage for cache in caches),
-        "extract": not any(counts for cache in caches for counts in cache.ready.values()),
-        "fit-threshold": not thresholds and not runs,
-        "train-probe --probe step": not runs,
-        "report": True,
-    }
-    following = next(command for command, due in steps.items() if due)
-    return Overview(workspace.root, described, caches, thresholds, runs, f"tmask-cache {following}")
+    steps = []
+    for layout, sampling, ready, view in choices:
+        if not ready.get(view, {}).get("train"):
+            continue
+        needed = [(view, "train"), (view, "val"), *((name, "test") for name in ready if "test" in ready[name])]
+        lacking = any(ready[name].get(part) != described.clips[name].get(part) for name, part in needed)
+        if lacking and not described.missing_videos:
+            continue
+        clips: dict[str, Any] = {"task": described.task, "split": described.split, "train_view": [view]}
+        clips |= {"cache": layout.path.name, **sampling.model_dump()}
+        options = data_options(workspace, manifest, layout.path, DataSettings(**clips, exclude_missing=lacking))
+        if any(threshold.settings.items() >= clips.items() for threshold in thresholds):
+            return command_line("train-probe --probe step", **options)
+        steps.append(command_line("fit-threshold", **options))
+    steps += [command_line("extract", **cache_options(workspace, c[0].path, c[1]), **task) for c in choices[:1]]
+    return steps[0] if steps else command_line("extract", **task)
 
 
 def _counts(clips: pa.Table) -> Counts:

@@ -10,17 +10,18 @@ from tmask_cache.cache.identity import Identity
 from tmask_cache.errors import UserError
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.sources import identify
+from tmask_cache.manifest.store import earlier_manifest
 from tmask_cache.predict.model import load_model
-from tmask_cache.predict.outputs import timeline, write_segments
-from tmask_cache.predict.overlay import write_overlay
+from tmask_cache.predict.outputs import TABLES, is_our_timeline, may_be_our_table, write_segments
+from tmask_cache.predict.overlay import is_our_overlay, write_overlay
 from tmask_cache.predict.segments import Segment, find_segments
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.stream import Labeller
 from tmask_cache.predict.windows import edge_seconds, plan_windows
-from tmask_cache.runs.record import CURVE, RECORD, Run, load_run
+from tmask_cache.runs.record import CURVE, RECORD, Run, load_run, run_workspace
 from tmask_cache.settings import Sampling
 from tmask_cache.system.destinations import destination
-from tmask_cache.system.files import PathLike, replacing, user_path
+from tmask_cache.system.files import PathLike, user_path
 from tmask_cache.system.hardware import choose_device, native_precision
 from tmask_cache.system.progress import log, progress
 from tmask_cache.system.records import result
@@ -51,16 +52,22 @@ def predict_video(
     out: PathLike | None = None,
     overlay: PathLike | None = None,
     device: str = "auto",
+    overwrite: bool = False,
 ) -> Predicted:
     """Label a video with sliding windows. `out` is a CSV or JSON file, and gets a timeline picture beside it.
 
-    The workspace serves only to find a run by its name.
+    No workspace is needed. Only with `overwrite` is a file replaced that `predict` did not leave as it is.
     """
     found, path, settings = load_run(run, workspace), user_path(video), settings or PredictSettings()
     inputs = (path, found.folder / RECORD, found.folder / CURVE)
-    table = None if out is None else destination(out, (".csv", ".json"), inputs)
-    picture = None if table is None else destination(table.with_suffix(".png"), (".png",), inputs)
-    film = None if overlay is None else destination(overlay, (".mp4",), inputs)
+    table = picture = film = None
+    if out is not None:
+        table = destination(
+            out, TABLES, inputs, lambda t: may_be_our_table(t) and not _imported(t, found, workspace), overwrite
+        )
+        picture = destination(table.with_suffix(".png"), (".png",), inputs, is_our_timeline, overwrite)
+    if overlay is not None:
+        film = destination(overlay, (".mp4",), inputs, is_our_overlay, overwrite)
     where = choose_device(device)
     model = load_model(found, where)
 
@@ -82,15 +89,18 @@ def predict_video(
         )
     segments = find_segments(slides, probed.logits, found.classes, seconds)
 
-    if table and picture:
-        write_segments(table, segments, {"video": str(path), "run": found.name})
-        title = f"{path.name}, labelled by {found.name}".encode(errors="replace").decode()
-        with replacing(picture) as partial:
-            timeline(segments, title).savefig(partial, format="png", dpi=150)
+    if table:
+        write_segments(table, segments, path, found.name, overwrite)
     if film:
         write_overlay(film, path, source, encoder.identity, segments, slides.pool, probed.masked)
     spans = slides.pool[[[0, -1]] if slides.whole else slides.starts[:, None] + [0, slides.window - 1]]
     return Predicted(segments, found.classes, probed.logits, spans, slides.whole, frames, table, picture, film)
+
+
+def _imported(table: Path, run: Run, workspace: PathLike | None) -> bool:
+    manifest = earlier_manifest(run_workspace(run, workspace))
+    sources = [manifest.source, *(file.path for file in manifest.source_files)] if manifest else []
+    return any(source and source.resolve() == table.resolve() for source in sources)
 
 
 def _load_encoder(run: Run, device: torch.device, backbone: str | None) -> Encoder:

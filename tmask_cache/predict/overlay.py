@@ -94,12 +94,20 @@ def write_overlay(
             caption = canvas.caption(segment, colours[segment.label])
             for number, picture in _pictures(reader, range(segment.start_frame, segment.end_frame)):
                 # A sampled frame's mask tells what has changed since the sampled frame before it.
-                own = None if masked is None else masked[min(int(np.searchsorted(pool, number)), len(pool) - 1)]
-                frame = av.VideoFrame.from_image(canvas.draw(picture, caption, own))
+                hidden = None if masked is None else masked[min(int(np.searchsorted(pool, number)), len(pool) - 1)]
+                frame = av.VideoFrame.from_image(canvas.draw(picture, caption, hidden))
                 frame.pts, frame.time_base = int(video.microseconds[number]), _MICROSECOND
                 container.mux(stream.encode(frame))
                 advance(1)
         container.mux(stream.encode())
+
+
+def is_our_overlay(path: Path) -> bool:
+    """By its clock of microseconds, and by the options that x264 writes into its first frame."""
+    with av.open(f"file:{path}") as container:
+        (stream,) = container.streams
+        first = bytes(next(container.demux(stream)))
+        return stream.time_base == _MICROSECOND and b" crf=20.0 " in first and b" subme=2 " in first
 
 
 def _pictures(reader: FrameReader, frames: range) -> Iterator[tuple[int, Picture]]:

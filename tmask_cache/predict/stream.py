@@ -52,6 +52,14 @@ def encoded_frames(
             advance(len(decoded.keys))
 
 
+def _record_masks(masked: np.ndarray, slides: Slides, windows: slice, keep: Tensor) -> None:
+    """A window's first frame has no distance, so its mask counts only where no earlier window holds that frame."""
+    for number, bits in enumerate(np.packbits(~keep.cpu().numpy(), axis=-1), windows.start):
+        start = slides.starts[number]
+        seen = int(number > 0 and start < slides.starts[number - 1] + slides.window)
+        masked[start + seen : start + slides.window] = bits[seen:]
+
+
 @dataclass(frozen=True)
 class Labeller:
     """A run's backbone and probe."""
@@ -87,9 +95,7 @@ class Labeller:
                     logits[some] = window_logits
                     embeddings += [embedded] if slides.whole else []
                     if masked is not None and (keep := self.model.keep(batch, kept)) is not None:
-                        # A window's first frame has no distance, so its mask comes from an earlier window.
-                        later = slides.starts[some, None] + np.arange(1, slides.window)
-                        masked[later] = np.packbits(~keep[:, 1:].cpu().numpy(), axis=-1)
+                        _record_masks(masked, slides, some, keep)
                 done = ready
         if slides.whole:
             logits = self.model.logits(torch.cat(embeddings).mean(0, keepdim=True)).numpy()

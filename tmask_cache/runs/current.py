@@ -1,9 +1,9 @@
 """Whether a run is current: made from the annotations and videos as they are now. Every command asks here."""
 
-import shlex
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from tmask_cache.cache.choice import NotExtracted, cache_path, cache_paths
 from tmask_cache.cache.layout import Layout
@@ -12,12 +12,14 @@ from tmask_cache.errors import CacheError, UserError, some
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest
+from tmask_cache.runs.options import cache_options, data_options, task_options, view_options
 from tmask_cache.runs.record import SCORE_FILES, Run
 from tmask_cache.runs.scores import Tested
-from tmask_cache.settings import DataSettings
+from tmask_cache.settings import DataSettings, ProbeSettings
+from tmask_cache.system.command_line import command_line
 from tmask_cache.workspace import Workspace
 
-_TRAIN_AGAIN = "Run the command that made it again."
+_Remedy = Literal["replaced", "extract", "evaluate", "make"]
 
 
 def scored_on(run: Run, tested: Tested) -> bool:
@@ -33,6 +35,7 @@ class Present:
         self.workspace, self.manifest = workspace, manifest or load_manifest(workspace)
         self._annotations: dict[tuple[str | None, int | None], dict[str, str]] = {}
         self._data: dict[DataSettings, Data] = {}
+        self._changes: dict[str, tuple[str | None, _Remedy]] = {}
 
     def outdated(self, run: Run) -> str | None:
         """Why the run's saved scores do not describe today's clips, with the remedy. None for a current run."""
@@ -40,25 +43,57 @@ class Present:
         if key not in self._annotations:
             self._annotations[key] = view_digests(self.manifest.select(*key))  # type: ignore[arg-type]
         views = [view for view, digest in run.manifest.items() if self._annotations[key].get(view) != digest]
-        changed = f"the annotations of {some(views)} have changed since" if views else None
-        remedy = _TRAIN_AGAIN
+        # The runs of a sweep share their clips, and finding those is the slow part.
+        clips = repr([run.cache_fingerprint, run.identity.given(DataSettings), run.training_data, Tested.like(run)])
+        if clips not in self._changes:
+            self._changes[clips] = self._change(run)
+        cause, remedy = self._changes[clips]
+        if remedy == "replaced":
+            return cause and cause.replace("`tmask-cache extract`", f"`{self._extract_command(run)}`")
+        cause = f"the annotations of {some(views)} have changed since" if views else cause
+        if cause is None:
+            return None
+        if remedy == "evaluate":
+            return f"{cause}. Run `{command_line('evaluate', run.folder)}`."
+        if remedy == "extract":
+            return f"{cause}. Run `{self._extract_command(run)}`, and then the command that made it."
+        return f"{cause}. {self._make_again(run)}"
+
+    def _change(self, run: Run) -> tuple[str | None, _Remedy]:
+        """What the caches show to have changed, and what would mend the run."""
         try:
             if data := self._witness(run):
                 if data.training_digest != run.training_data:
-                    changed = changed or "its training or validation clips have changed since"
-                else:
-                    remedy = f"Run `tmask-cache evaluate {shlex.quote(str(run.folder))}`."
-                    changed = changed or self._other_test_clips(run, data)
+                    return "its training or validation clips have changed since", "make"
+                if data.cache.identity.fingerprint != run.cache_fingerprint:
+                    return self._other_test_clips(run, data), "make"
+                return self._other_test_clips(run, data), "evaluate"
         except Replaced as error:
-            return str(error)
+            return str(error), "replaced"
         except NotExtracted:
-            changed = changed or "the cache no longer holds its clips"
-            remedy = "Run `tmask-cache extract`, and then the command that made it."
+            return "the cache no longer holds its clips", "extract"
         except CacheError:
             pass  # A damaged cache can tell nothing about the videos, and `verify` reports it.
         except UserError as error:
-            changed = changed or f"its clips are now refused. {str(error).rstrip('.')}"
-        return changed and f"{changed}. {remedy}"
+            return f"its clips are now refused. {str(error).rstrip('.')}", "make"
+        return None, "make"
+
+    def _cache_of(self, run: Run) -> Path | None:
+        return next((one.path for one in self._layouts if one.identity.fingerprint == run.cache_fingerprint), None)
+
+    def _extract_command(self, run: Run) -> str:
+        identity, cache = run.identity, self._cache_of(run) or self._layouts[0].path
+        options = cache_options(self.workspace, cache, identity) | view_options(self.manifest, list(run.manifest))
+        return command_line("extract", **options, **task_options(self.manifest, identity.task, identity.split))
+
+    def _make_again(self, run: Run) -> str:
+        identity, cache = run.identity, self._cache_of(run)
+        if run.kind != "probe" or cache is None:
+            return "Run the command that made it again."
+        defaults = ProbeSettings().model_dump(exclude=set(DataSettings.model_fields))
+        options = {name: value for name in defaults if (value := getattr(identity, name)) != defaults[name]}
+        options |= data_options(self.workspace, self.manifest, cache, identity)
+        return f"Train it again: `{command_line('train-probe', **options)}`."
 
     def require(self, run: Run) -> None:
         if cause := self.outdated(run):
@@ -78,7 +113,7 @@ class Present:
         if data.training_digest != run.training_data:
             raise UserError(
                 f"The training or validation clips in {self.workspace.root} are not those that {run.name} was trained "
-                f"on: the manifest or a video has changed, so its test clips may not be unseen. {_TRAIN_AGAIN}"
+                f"on: the manifest or a video has changed, so its test clips may not be unseen. {self._make_again(run)}"
             )
         return data
 
@@ -94,10 +129,10 @@ class Present:
 
     def _witness(self, run: Run) -> Data | None:
         """The run's clips in its own cache. If that is gone, another that holds them all knows the videos too."""
-        mine = [layout for layout in self._layouts if layout.identity.fingerprint == run.cache_fingerprint]
+        mine = self._cache_of(run)
         left_out = [*run.left_out.values(), *Tested.like(run).left_out.values()]
         if mine or not run.cache_fingerprint or any(counts.missing for counts in left_out):
-            return self._clips(run, mine[0].path) if mine else None
+            return self._clips(run, mine) if mine else None
         for layout in self._layouts:
             try:
                 data = self._clips(run, layout.path)
@@ -122,9 +157,8 @@ class Present:
         if run.test is None:
             return None
         test = data.scored("test", list(run.test.views))
-        unchanged = (
-            not test.skipped_views and replace(test, skipped_views=run.test.skipped_views).digest == run.test_data
-        )
+        as_scored = replace(test, skipped_views=run.test.skipped_views) if run.test.skipped_views else test
+        unchanged = not test.skipped_views and as_scored.digest == run.test_data
         return None if unchanged else "its test clips have changed since"
 
 

@@ -5,8 +5,14 @@ from typing import Any
 
 from pydantic import Field
 
+from tmask_cache.errors import UserError
 from tmask_cache.runs.record import now
+from tmask_cache.settings import ThresholdSettings
+from tmask_cache.system.command_line import command_line
+from tmask_cache.system.files import digest
+from tmask_cache.system.pictures import picture_note
 from tmask_cache.system.records import Record, Value
+from tmask_cache.system.tensors import DamagedFile
 from tmask_cache.workspace import Workspace
 
 
@@ -39,8 +45,58 @@ class Threshold(Record):
     def path(self, workspace: Workspace) -> Path:
         return workspace.thresholds / f"{self.name}.json"
 
+    def picture_note(self) -> dict[str, Any]:
+        """Should the record be damaged, its picture still tells which clips it was for, and how to fit it again."""
+        options = {name: value for name, value in self.settings.items() if name not in ("backbone", "layer")}
+        return {"fitted_on": [self.cache_fingerprint, self.training_data], "options": options}
+
+
+def threshold_paths(workspace: Workspace) -> list[Path]:
+    return sorted(workspace.thresholds.glob("[!.]*.json"))
+
+
+def read_threshold(path: Path) -> Threshold:
+    try:
+        return Threshold.read(path)
+    except UserError as error:
+        if error.__cause__ is None:
+            raise  # It is of a later format.
+        removal = f"`{command_line('remove', path.stem)}`"
+        options = (picture_note(path.with_suffix(".png")) or {}).get("options")
+        remedy = f"`{command_line('fit-threshold', **options)}`, or {removal}" if options else removal
+        raise DamagedFile(f"{path} is damaged. Run {remedy}.") from error
+
+
+def stored_thresholds(workspace: Workspace) -> tuple[list[Threshold], dict[Path, str]]:
+    """The sound ones, oldest first, and what is wrong with each of the others."""
+    sound, damaged = [], {}
+    for path in threshold_paths(workspace):
+        try:
+            sound.append(read_threshold(path))
+        except UserError as error:
+            damaged[path] = str(error)
+    return sorted(sound, key=lambda threshold: threshold.fitted), damaged
+
 
 def list_thresholds(workspace: Workspace) -> list[Threshold]:
     """Oldest first."""
-    found = (Threshold.read(path) for path in workspace.thresholds.glob("[!.]*.json"))
-    return sorted(found, key=lambda threshold: threshold.fitted)
+    return sorted(map(read_threshold, threshold_paths(workspace)), key=lambda threshold: threshold.fitted)
+
+
+def threshold_name(cache_fingerprint: str, training_data: str, settings: ThresholdSettings) -> str:
+    return digest([cache_fingerprint, training_data, settings.videos, settings.seed, settings.delta])
+
+
+def latest_threshold(workspace: Workspace, cache_fingerprint: str, training_data: str) -> Threshold | None:
+    """The last that was fitted on these clips. If that may be a damaged one, no other takes its place."""
+    (sound, damaged), clips = stored_thresholds(workspace), [cache_fingerprint, training_data]
+    matching = [one for one in sound if [one.cache_fingerprint, one.training_data] == clips]
+    written = matching[-1].path(workspace).stat().st_mtime_ns if matching else 0
+    for record, damage in damaged.items():
+        if (picture := record.with_suffix(".png")).exists():
+            suspect = (picture_note(picture) or {}).get("fitted_on") in (None, clips)
+        else:  # Training fitted it, with the default settings.
+            suspect = record.stem == threshold_name(cache_fingerprint, training_data, ThresholdSettings())
+        if suspect and record.stat().st_mtime_ns >= written:
+            raise DamagedFile(f"The threshold of these clips cannot be told: {damage}")
+    return matching[-1] if matching else None

@@ -155,17 +155,18 @@ def test_the_layer_is_chosen_on_validation_clips_whatever_the_test_says(tmp_path
     made.run(knows("abc"), layer=4, validation=80)
     made.run(layer=4, probe="attn")
     rows = made.table(layers_section, "layers")
-    headings = "Method", "Layer", "Validation: Balanced", "Test, cross-view: Balanced", "Chosen for split"
+    headings = "Method", "Layer", "Validation: Balanced", "Test, cross-view: Balanced", "Chosen"
     assert [column(rows, heading) for heading in headings] == [
         ["STEP; dinov2-base"] * 3,
         [4, 8, 12],
         [80, 90, 70],
         [75, 25, 100],
-        [None, "0", None],
+        [None, "in split 0", None],
     ]
     (axes,) = made.blocks(layers_section)[0].figure.axes
-    drawn = [np.array(line.get_data(), float).tolist() for line in axes.lines]
-    assert drawn == [[[4, 8, 12], y] for y in ([80, 90, 70], [100] * 3, [75, 25, 100])] + [[[8, 8], [0, 1]]]
+    drawn = [np.array(line.get_data(), float).round().tolist() for line in axes.lines]
+    assert drawn == [[[4, 8, 12], y] for y in ([80, 90, 70], [100] * 3, [75, 25, 100])]
+    assert [band.get_center()[0] for band in axes.patches] == pytest.approx([8])
 
 
 def test_every_rule_is_paired_with_no_mask_and_told_apart_by_its_options(tmp_path):

@@ -1,5 +1,6 @@
 """Which saved runs a report may use, and why it leaves each of the others out."""
 
+import re
 from collections.abc import Sequence
 
 from tmask_cache.errors import UserError
@@ -21,10 +22,9 @@ def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
         try:
             run = read_run(file.parent)
             if cause := present.outdated(run):
-                cause = in_workspace(workspace, cause).replace(
-                    suggested(workspace, "extract"), extraction(workspace, run)
-                )
-                unused[run.name] = f"Outdated: {cause}"
+                # The rule's own `extract` lacks the run's task, split and sampling.
+                pieces = (in_workspace(workspace, piece) for piece in re.split("`tmask-cache extract[^`]*`", cause))
+                unused[run.name] = f"Outdated: {extraction(workspace, run).join(pieces)}"
                 continue
             # Read in full, because the first release's files have no checksums to go by.
             if run.test:

@@ -108,7 +108,7 @@ def test_the_disk_check_counts_a_wide_embedding(world, tmp_path, monkeypatch):
     with h5py.File(world.json("export", "embeddings", run.name, "--out", tmp_path / "e.h5")["file"]) as file:
         usage = shutil.disk_usage(tmp_path)._replace(free=file["embeddings"].nbytes)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(tc.UserError, match="GB free"):
+    with pytest.raises(tc.UserError, match="B free"):
         tc.export_embeddings(run.name, tmp_path / "e.h5", world.workspace)
 
 
@@ -174,6 +174,6 @@ def test_a_failed_export_leaves_the_earlier_file(world, tmp_path, monkeypatch):
         tc.export_tokens(out, workspace=world.workspace)
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(tc.UserError, match="GB free"):
+    with pytest.raises(tc.UserError, match="B free"):
         tc.export_tokens(out, workspace=world.workspace, pooled=True)
     assert [path.read_bytes() for path in out.parent.iterdir()] == [earlier]

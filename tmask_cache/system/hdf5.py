@@ -10,6 +10,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from rich.filesize import decimal
 
 from tmask_cache.errors import UserError
 from tmask_cache.system.files import replacing
@@ -27,6 +28,13 @@ class _Sink(io.FileIO):
                 rest = rest[super().write(rest) :]
         except OSError as error:
             self.error = error
+        return len(whole)
+
+    def readinto(self, buffer: Any) -> int:
+        """HDF5 reads past the end and expects zeros there. It would follow stale bytes as pointers to text."""
+        whole = memoryview(buffer).cast("B")
+        count = super().readinto(whole) or 0
+        whole[count:] = bytes(len(whole) - count)
         return len(whole)
 
     def truncate(self, size: int | None = None) -> int:
@@ -50,7 +58,7 @@ class RowWriter:
     def check_room(self, size: int) -> None:
         if size > (free := shutil.disk_usage(self.path.parent).free):
             raise UserError(
-                f"{self.path} would take {size / 1e9:,.2f} GB, and its disk has {free / 1e9:,.2f} GB free. "
+                f"{self.path} would take {decimal(size)}, and its disk has {decimal(free)} free. "
                 "Choose another disk, or export less."
             )
 
@@ -68,7 +76,9 @@ class RowWriter:
 @contextmanager
 def writing_hdf5(path: Path, attributes: Mapping[str, Any]) -> Iterator[RowWriter]:
     with replacing(path) as partial, _Sink(partial, "r+") as sink:
-        with h5py.File(sink, "w") as file:
-            file.attrs.update(attributes)
-            yield RowWriter(path, file, sink)
-        sink.check()
+        try:
+            with h5py.File(sink, "w") as file:
+                file.attrs.update(attributes)
+                yield RowWriter(path, file, sink)
+        finally:
+            sink.check()

@@ -38,7 +38,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-gpu: $(INSTALLED)
 	TMASK_REQUIRE_GPU=1 $(BIN)/pytest -q -m gpu $(ARGS)

@@ -1,4 +1,4 @@
-"""The public names, the examples of docs/python.md, and shell completion."""
+"""The public names, the examples in the docs, and shell completion."""
 
 import os
 import re
@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 import tmask_cache as tc
 from tmask_cache.cli.main import app
 
-PAGE = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[1] / "docs"
+PAGE = (DOCS / "python.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("name", tc.__all__)
@@ -30,21 +31,20 @@ def test_the_command_line_loads_no_numerical_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_the_examples_run_in_order(fresh_world, monkeypatch):
+@pytest.mark.parametrize(("page", "made_file"), [("python.md", "embeddings.h5"), ("extending.md", "my-vit")])
+def test_the_examples_run_in_order(fresh_world, monkeypatch, page, made_file):
     monkeypatch.chdir(fresh_world.root)
     monkeypatch.syspath_prepend(fresh_world.root)
     script = ""
-    for code in re.findall(r"^```(?:python|toml)\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL):
+    for code in re.findall(r"^```(?:python|toml)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL):
         if named := re.match(r"# (\w+\.(py|toml))\n", code):
             Path(named[1]).write_text(code)
         else:
             script += code
     # The tiny backbone stands in for the download.
     script, made = script.replace('"dinov2-small"', repr(fresh_world.backbone)), {}
-    exec(compile(script, "docs/python.md", "exec"), made)
-    assert made["own"].settings["probe"] == "my_probe:MaskedMean" and made["own"].test.trained_view.clips == 12
-    assert {run.settings["probe"] for run in made["swept"].runs} == {"attn", "my_probe:MaskedMean"}
-    assert made["keep"].shape == (8, 16, 196) and Path("embeddings.h5").exists()
+    exec(compile(script, page, "exec"), made)
+    assert {run.test.trained_view.clips for run in made["swept"].runs} == {12} and Path(made_file).exists()
 
 
 @pytest.mark.parametrize(

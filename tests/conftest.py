@@ -13,7 +13,9 @@ settings.load_profile("seeded")
 
 
 def pytest_terminal_summary(terminalreporter):
-    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ()))
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
+    )
     for reason, count in reasons.items():
         terminalreporter.write_line(f"Skipped {count}: {reason}")
 

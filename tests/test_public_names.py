@@ -36,7 +36,9 @@ def test_the_examples_run_in_order(fresh_world, monkeypatch, page, made_file):
     monkeypatch.chdir(fresh_world.root)
     monkeypatch.syspath_prepend(fresh_world.root)
     script = ""
-    for code in re.findall(r"^```(?:python|toml)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL):
+    for code in re.findall(
+        r"^```(?:python|toml)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL
+    ):
         if named := re.match(r"# (\w+\.(py|toml))\n", code):
             Path(named[1]).write_text(code)
         else:

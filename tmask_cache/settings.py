@@ -13,6 +13,11 @@ Fit = Literal["crop", "squash", "pad"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
 
 MAX_FRAMES = 512
+LEARNING_RATE = 1e-3
+LEARNING_RATES = {"linear": 1e-2, "attn": 3e-4}
+"""The probes that have another default. All were set on validation clips."""
+FEW_VALIDATION_CLIPS = 100
+"""With fewer, the best validation score is mostly luck."""
 
 
 def _several(value: Any) -> Any:
@@ -153,6 +158,10 @@ class ProbeSettings(DataSettings):
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed for weights, batches, windows and random masks.")
     train_queries: int | None = Field(
         default=None, ge=1, description="step and self-attn: train on this many sampled queries. Default: exact."
+    )
+    keep_epoch: Literal["auto", "best", "last"] = Field(
+        default="auto",
+        description=f"best: on validation clips. auto: the last, if there are under {FEW_VALIDATION_CLIPS}.",
     )
     balance: bool = Field(default=False, description="Adjust the training logits by class frequency.")
     augment: int = Field(default=0, ge=0, le=100, description="Also train on this many cached variants of each clip.")

@@ -89,3 +89,8 @@ def test_a_run_still_predicts(released):
     (name,) = (name for name in RECORDS if name.startswith("tempo"))
     predicted = tc.predict_video(name, "data/front/s4.mp4", device="cpu")
     assert predicted.segments[-1].end_frame == 148
+
+
+def test_new_runs_keep_their_epoch_as_the_released_ones_did_unless_told_otherwise(released):
+    assert train(probe="linear", seed=1).settings["keep_epoch"] == "best"
+    assert train(probe="linear", keep_epoch="last").name not in RECORDS

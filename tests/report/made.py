@@ -101,7 +101,7 @@ class Made:
         if validation == "scored":
             validation = Scores(**validated.trained_view.model_dump(exclude={"views"}))
         elif validation:
-            validation = Scores(balanced=validation, top1=0, top5=0, clips=1)
+            validation = Scores(balanced=validation, top1=0, top5=0, clips=1000)
         run = Run(
             **{
                 "folder": self.workspace.runs / f"{mask}-{digest([settings, cache.fingerprint, record])}",

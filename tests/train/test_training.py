@@ -129,13 +129,17 @@ def test_a_diverged_probe_is_reported_and_never_scored(world, probe, lr):
         tc.evaluate_run(run.folder)
 
 
-def test_the_epoch_is_chosen_on_validation_clips_and_else_is_the_last(world):
-    run = world.train(epochs=12, lr=0.02)
+def test_the_epoch_is_chosen_on_enough_validation_clips_and_else_is_the_last(world, monkeypatch):
+    run = world.train(epochs=12, lr=0.02, keep_epoch="best")
     with (run.folder / "curve.csv").open() as file:
         best = max(
             csv.DictReader(file), key=lambda row: (round(float(row["val_balanced"]), 6), -float(row["val_loss"]))
         )
     assert run.best_epoch == int(best["epoch"])
+    few = world.train(epochs=12, lr=0.02)
+    assert (few.best_epoch, few.settings["keep_epoch"], few.folder != run.folder) == (12, "last", True)
+    monkeypatch.setattr("tmask_cache.runs.choice.FEW_VALIDATION_CLIPS", 6)
+    assert world.train(epochs=12, lr=0.02).folder == run.folder
     world.edit_manifest(lambda text: text.replace(",val,", ",train,"))
     world.extract()
     run = world.train(epochs=4)

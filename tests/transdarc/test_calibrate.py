@@ -92,7 +92,7 @@ def test_changed_test_labels_are_scored_again_without_training(world):
 
 
 def test_the_kept_epoch_is_the_best_on_validation_clips_and_mining_keeps_its_rhythm(world):
-    run = calibrate(world, world.train(probe="linear"), epochs=7, mine_every=3, hard_ratio=1.0)
+    run = calibrate(world, world.train(probe="linear", keep_epoch="best"), epochs=7, mine_every=3, hard_ratio=1.0)
     curve = pyarrow.csv.read_csv(run.folder / "curve.csv").to_pylist()
     best = max(curve, key=lambda row: (round(row["val_balanced"], 6), -row["val_loss"]))
     assert run.best_epoch == best["epoch"]

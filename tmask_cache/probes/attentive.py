@@ -12,10 +12,11 @@ from torch.nn import functional as F
 
 from tmask_cache.probes.base import NORM_EPSILON, Clips, Shape, StackableProbe, inverse_norm, mlp, stacked_linear
 from tmask_cache.probes.pooling import attention_pool, centred
+from tmask_cache.settings import LEARNING_RATES
 
 
 class AttentiveProbe(StackableProbe):
-    learning_rate = 3e-4
+    learning_rate = LEARNING_RATES["attn"]
     uses_inverse_norm = True
 
     def __init__(self, shape: Shape) -> None:

@@ -8,6 +8,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from tmask_cache.settings import LEARNING_RATE
+
 HEAD_WIDTH = 64
 NORM_EPSILON = 1e-5
 
@@ -61,8 +63,7 @@ def inverse_norm(tokens: Tensor) -> Tensor:
 class Probe(nn.Module):
     """`embed` gives a clip embedding, and `classifier` turns that into logits."""
 
-    learning_rate: ClassVar[float] = 1e-3
-    """The default, set on validation clips."""
+    learning_rate: ClassVar[float] = LEARNING_RATE
     version: ClassVar[int] = 1
     """Of a built-in probe's arithmetic. Raising it starts new runs."""
     reads_patches: ClassVar[bool] = True

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from tmask_cache.probes.base import Clips, Shape, StackableProbe
+from tmask_cache.settings import LEARNING_RATES
 
 
 class LinearProbe(StackableProbe):
-    learning_rate = 1e-2
+    learning_rate = LEARNING_RATES["linear"]
     reads_patches = False
 
     def __init__(self, shape: Shape) -> None:

@@ -19,7 +19,6 @@ _MLP_ROWS_ON_CPU = 1024
 
 
 class SelfAttentionProbe(Probe):
-    learning_rate = 1e-3
     attends_between_tokens = True
 
     def __init__(self, shape: Shape) -> None:

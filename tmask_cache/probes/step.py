@@ -16,7 +16,6 @@ from tmask_cache.probes.tokens import clips_per_pass, query_rows
 
 
 class StepProbe(Probe):
-    learning_rate = 1e-3
     attends_between_tokens = True
     own_tokens = 1
 

@@ -18,7 +18,6 @@ NOISE_FLOOR = 1e-2
 
 
 class TempoProbe(StackableProbe):
-    learning_rate = 1e-3
     cosines: Tensor
 
     def __init__(self, shape: Shape) -> None:

@@ -29,6 +29,7 @@ class Recipe:
     lr: float
     weight_decay: float
     balance: bool = False
+    keep_last: bool = False
 
 
 class Learner:
@@ -61,13 +62,18 @@ class Learner:
         return blown_up or not all(math.isfinite(value) for value in last.values())
 
     def end_epoch(self, entry: dict[str, Any], logits: np.ndarray | None, labels: np.ndarray) -> None:
-        """Keep the weights with the best balanced validation accuracy, then loss; without validation, the last."""
+        """Keep the weights with the best balanced validation accuracy, then loss; or else the last."""
         entry = {"epoch": len(self.curve) + 1, **entry}
         if logits is not None:
             scores, loss = score(logits, labels), cross_entropy(logits, labels)
             entry |= {"val_loss": loss, "val_balanced": scores.balanced, "val_top1": scores.top1}
         self.curve.append(entry)
-        if logits is None or not self.best or _merit(entry) > _merit(self.curve[self.best_epoch - 1]):
+        if (
+            logits is None
+            or self.recipe.keep_last
+            or not self.best
+            or _merit(entry) > _merit(self.curve[self.best_epoch - 1])
+        ):
             self.best = {name: value.clone() for name, value in self._trained().items()}
             self.best_epoch = len(self.curve)
 

@@ -7,6 +7,7 @@ import torch
 from tmask_cache.data.clips import Data
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.probes.catalogue import check_probe, probe_class
+from tmask_cache.runs.choice import epoch_to_keep
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.thresholds import Threshold
 from tmask_cache.settings import DataSettings, ProbeSettings
@@ -26,6 +27,7 @@ class Planner:
         self.device, self._dry_run = device, dry_run
         self._data: dict[str, Data] = {}
         self._thresholds: dict[Data, Threshold] = {}
+        self._epochs: dict[Data, str] = {}
 
     def data(self, settings: DataSettings) -> Data:
         asked = digest(settings.given(DataSettings))
@@ -50,7 +52,10 @@ class Planner:
                 self._thresholds[data] = current_threshold(data, save=not self._dry_run)
             threshold = self._thresholds[data]
             delta = threshold.delta if settings.delta is None else settings.delta
+        if settings.keep_epoch == "auto" and data not in self._epochs:
+            self._epochs[data] = epoch_to_keep(self.workspace, len(data.val.clips), data.training_digest)
         resolved: dict[str, Any] = {
+            "keep_epoch": self._epochs[data] if settings.keep_epoch == "auto" else settings.keep_epoch,
             "mask": mask,
             "mask_option": options,
             "tau": tau,

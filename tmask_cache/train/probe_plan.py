@@ -37,7 +37,9 @@ class ProbePlan(Plan):
         self.identity, self.data, self.tau, self.threshold = identity, data, tau, threshold
         self.test, self._code, s = data.scored("test", identity.test_view), code_of(identity), identity
         self.folder = data.workspace.runs / identity.probe_name(data.training_digest, tau, self._code)
-        self.recipe = Recipe(s.seed, s.epochs, s.batch_size, identity.lr, s.weight_decay, s.balance)
+        self.recipe = Recipe(
+            s.seed, s.epochs, s.batch_size, identity.lr, s.weight_decay, s.balance, s.keep_epoch == "last"
+        )
         kind = probe_class(identity.probe)
         self.heavy = kind.attends_between_tokens
         schedule = s.seed, s.epochs, s.batch_size, s.precision

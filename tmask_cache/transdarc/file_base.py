@@ -11,6 +11,7 @@ from tmask_cache.data.embedding_file import EmbeddingFile
 from tmask_cache.data.file_clips import FileClips
 from tmask_cache.data.selection import CLIP_COLUMNS, LeftOut, Selection, label_numbers
 from tmask_cache.errors import UserError
+from tmask_cache.runs.choice import epoch_to_keep
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.predictions import vector_column
 from tmask_cache.runs.record import Run
@@ -38,9 +39,10 @@ class FileBase:
         labels = joined.clips["label"].take(self._train).to_pylist()
         classes = sorted(set(labels))
         self.workspace, self.labels = workspace, label_numbers(labels, classes)
-        self.identity = RunIdentity.of_other_model(model, selection)
         augmented = _hash(file.augmented[joined.rows[self._train]])
         self.name = self.digest = digest([self._digest(self._train), self._digest(val), augmented])
+        keep_epoch = epoch_to_keep(workspace, len(val), self.digest)
+        self.identity = RunIdentity.of_other_model(model, selection).changed(keep_epoch=keep_epoch)
         test_digest = digest([self._digest(test), joined.skipped_views])
         self.tested = Tested(test_digest, selection.annotations(joined.test_views), left_out, joined.skipped_views)
         self.run = Run(

@@ -45,7 +45,8 @@ class CalibrationPlan(Plan):
         self.settings = s = asked.changed(augment=self.variants, flip=flip and self.variants > 0, precision=precision)
         self._start, self.base, self.identity = start, start.plan, s.applied_to(start.identity)
         self.folder = self.batch_key = start.workspace.runs / self.identity.calibrated_name(start.name)
-        self.recipe = Recipe(self.identity.seed, s.epochs, s.batch_size, s.lr, s.weight_decay)
+        keep_last = self.identity.keep_epoch == "last"
+        self.recipe = Recipe(self.identity.seed, s.epochs, s.batch_size, s.lr, s.weight_decay, keep_last=keep_last)
 
     def trained(self) -> Run | None:
         """Only if it was trained on the base as that is now."""

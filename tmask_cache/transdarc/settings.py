@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tmask_cache.runs.identity import RunIdentity
-from tmask_cache.settings import Settings
+from tmask_cache.settings import LEARNING_RATE, Settings
 
 MAX_VARIANTS = 100
 MAX_SAMPLES = 100_000
@@ -35,7 +35,7 @@ class CalibrationSettings(Settings):
     hard_ratio: float = Field(default=1.2, gt=0, description="A hard sample's loss exceeds this times the mean loss.")
     epochs: int = Field(default=60, ge=1, le=100_000, description="Passes over the real and generated samples.")
     batch_size: int = Field(default=256, ge=1, description="Samples per update.")
-    lr: float = Field(default=1e-3, gt=0, description="Peak learning rate.")
+    lr: float = Field(default=LEARNING_RATE, gt=0, description="Peak learning rate.")
     weight_decay: float = Field(default=0.05, ge=0, description="AdamW's decay of weight matrices.")
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto", description="Type of the head's matrix products in training."

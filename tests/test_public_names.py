@@ -54,7 +54,7 @@ def test_the_examples_run_in_order(fresh_world, monkeypatch, page, made_file):
     [
         ("pre", ["predict"]),
         ("export p", ["pooled", "predictions"]),
-        ("predict --ov", ["--overlay"]),
+        ("predict --overl", ["--overlay"]),
         ("train-probe --mask r", ["random"]),
         ("predict st", ["step-1"]),
         ("remove ", ["dino-1", "step-1"]),

@@ -71,7 +71,7 @@ def test_missing_clips_are_refused_unless_excluded_and_then_counted(made):
     with pytest.raises(tc.UserError, match=r"1 of 9 test clips .* --exclude-missing"):
         score(made, rows)
     views = score(made, rows, exclude_missing=True).test.views.values()
-    assert sorted((own.clips, own.left_out.missing) for own in views) == [(8, 1), (9, 0)]
+    assert sorted((view.clips, view.left_out.missing) for view in views) == [(8, 1), (9, 0)]
 
 
 def test_an_absent_view_is_named_and_refused_only_when_asked_for(made):

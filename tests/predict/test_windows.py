@@ -75,11 +75,11 @@ def test_each_frame_gets_the_mean_logits_of_the_windows_that_cover_it(gaps, samp
         covering = [True] if slides.whole else [start <= position < start + frames for start in slides.starts]
         odds = np.exp(logits[covering].mean(0))
         chances.append(odds / odds.sum())
-    expected = [(label, len(list(run))) for label, run in itertools.groupby("abc"[own.argmax()] for own in chances)]
-    assert [(own.label, own.end_frame - own.start_frame) for own in segments] == expected
+    expected = [(label, len(list(run))) for label, run in itertools.groupby("abc"[row.argmax()] for row in chances)]
+    assert [(s.label, s.end_frame - s.start_frame) for s in segments] == expected
     for segment in segments:
-        own = np.max(chances[segment.start_frame : segment.end_frame], axis=1)
-        assert segment.confidence == pytest.approx(own.mean(), abs=1e-5)
+        best = np.max(chances[segment.start_frame : segment.end_frame], axis=1)
+        assert segment.confidence == pytest.approx(best.mean(), abs=1e-5)
         assert segment.start == microseconds[segment.start_frame] / 1e6
-    assert [own.end for own in segments[:-1]] == [own.start for own in segments[1:]]
+    assert [s.end for s in segments[:-1]] == [s.start for s in segments[1:]]
     assert segments[-1].end == pytest.approx((sum(gaps) + gaps[-1] if gaps else 33_333) / 1e6)

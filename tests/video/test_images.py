@@ -4,9 +4,10 @@ from PIL import Image
 
 from tests.video.videos import drawn_number, ffmpeg, make_video
 from tmask_cache.errors import VideoError
+from tmask_cache.manifest.footage import source_files
 from tmask_cache.video.decode import FrameReader
 from tmask_cache.video.pixels import Resizer, upright
-from tmask_cache.video.timeline import scan, source_files
+from tmask_cache.video.timeline import scan
 
 
 def pictures(folder, frames):
@@ -55,7 +56,7 @@ def test_exif_orientation_is_applied(tmp_path):
     [
         ((), "holds no images"),
         (("1.png", "2.png", "preview.png"), "more than one series of images: 1.png, preview.png"),
-        (("img_1.jpg", "flow_x_1.jpg"), "more than one series"),
+        (("img_1.jpg", "mask_1.jpg"), "more than one series"),
         (("1.png", "01.jpg"), "two images for one frame"),
     ],
 )
@@ -91,3 +92,42 @@ def test_a_folder_that_lost_an_image_is_noticed(tmp_path):
     (tmp_path / "2.png").unlink()
     with pytest.raises(VideoError, match="has changed"):
         FrameReader(tmp_path, timeline)
+
+
+def save_stack(path, numbers, **options):
+    first, *rest = (Image.new("L", (8, 8), number) for number in numbers)
+    first.save(path, save_all=True, append_images=rest, **options)
+
+
+def test_every_page_of_tiff_stacks_is_a_frame(tmp_path):
+    for name, numbers in {"r_2.tif": range(4), "r_9.tif": [4], "r_10.tif": range(5, 12)}.items():
+        save_stack(tmp_path / name, numbers)
+    assert [len(scan(path).microseconds) for path in (tmp_path, tmp_path / "r_10.tif")] == [12, 7]
+    assert [upright(one)[0, 0, 0] for one in pictures(tmp_path, [0, 3, 4, 5, 7, 11])] == [0, 3, 4, 5, 7, 11]
+    assert [upright(one)[0, 0, 0] for one in pictures(tmp_path / "r_10.tif", [0, 6])] == [5, 11]
+
+
+def test_a_tiffs_thumbnail_is_no_frame(tmp_path):
+    thumbnail = Image.new("L", (4, 4))
+    thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
+    Image.new("L", (8, 8)).save(tmp_path / "1.tif", save_all=True, append_images=[thumbnail])
+    assert len(scan(tmp_path).microseconds) == 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_stack_that_lacks_pages_is_refused(tmp_path, compression):
+    Image.new("L", (8, 8)).save(tmp_path / "1.tif", description="ImageJ=1.54\nimages=900\n")
+    with pytest.raises(VideoError, match="describes 900 images"):
+        scan(tmp_path)
+    save_stack(tmp_path / "1.tif", range(4), compression=compression)
+    content = (tmp_path / "1.tif").read_bytes()
+    for kept in range(len(content) // 2, len(content) - 30):
+        (tmp_path / "1.tif").write_bytes(content[:kept])
+        with pytest.raises(VideoError, match="cannot be read"):
+            pictures(tmp_path, range(len(scan(tmp_path).microseconds)))
+
+
+def test_optical_flow_beside_the_frames_is_passed_over(tmp_path):
+    blank(tmp_path, *(f"{series}_{number:05}.jpg" for series in ("img", "flow_x", "flow_y") for number in (1, 2)))
+    assert [file.name for file in source_files(tmp_path)] == ["img_00001.jpg", "img_00002.jpg"]

@@ -7,10 +7,11 @@ import pytest
 
 from tests.video.videos import H264, HEVC, MPEG4, VP9, ffmpeg, make_video
 from tmask_cache.errors import VideoError
+from tmask_cache.manifest.footage import source_files
 from tmask_cache.video import container
 from tmask_cache.video.container import VideoFile
 from tmask_cache.video.stamps import frame_times
-from tmask_cache.video.timeline import scan, source_files
+from tmask_cache.video.timeline import scan
 
 nan = np.nan
 

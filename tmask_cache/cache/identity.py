@@ -32,10 +32,14 @@ class Identity:
     dim: int
     blocks: int | None = None
     """The backbone's depth. It follows from the weights, so it is not in the fingerprint. Early caches lack it."""
+    grey_ranges: dict[str, list[int]] | None = None
+    """By view: the 16-bit values that become black and white. They are part of each video's id, and not of the
+    fingerprint. None in a cache of format 1, which used the whole range."""
 
     @property
     def fingerprint(self) -> str:
-        return digest({name: value for name, value in asdict(self).items() if name != "blocks"} | {"backbone": None})
+        deciding = {name: value for name, value in asdict(self).items() if name not in ("blocks", "grey_ranges")}
+        return digest(deciding | {"backbone": None})
 
     @property
     def at_any_layer(self) -> str:

@@ -1,12 +1,12 @@
 """The files of one cache, and its description. docs/formats.md has the same in prose."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -17,7 +17,8 @@ from tmask_cache.settings import Sampling
 from tmask_cache.system.files import check_version, digest, write_json
 
 FORMAT_VERSION = 2
-"""Version 1 lacks the identity's `blocks`, and has another checksum in its list of videos. Both are read."""
+"""Version 1 lacks the identity's `blocks` and `grey_ranges`, and its list of videos has no `reading` and another
+checksum. Both are read."""
 REPAIR = "Run `tmask-cache verify --repair`, then `tmask-cache extract`."
 DESCRIPTIONS = ("records/zarr.json", "zarr.json")
 """The description is kept twice: it is the one thing that repair could not otherwise rebuild."""
@@ -33,12 +34,22 @@ def shard_rows(identity: Identity) -> int:
     return max(1, min(_MOST_SHARD_ROWS, _SHARD_BYTES // (identity.patches * identity.dim)))
 
 
+class Measured(NamedTuple):
+    """The 16-bit range of a view."""
+
+    grey_range: tuple[int, int]
+    clips: dict[str, int]
+    """The clips that it was measured on, each with the content id of its video."""
+
+
 @dataclass(frozen=True)
 class Layout:
     path: Path
     identity: Identity
     shard_rows: int
     samplings: tuple[Sampling, ...] = ()
+    measured_on: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By view: the clips behind the identity's `grey_ranges`."""
 
     @classmethod
     def new(cls, path: Path, identity: Identity) -> "Layout":
@@ -61,7 +72,8 @@ class Layout:
         if described["format_version"] != 1:
             check_version(path, described["format_version"], FORMAT_VERSION)
         samplings = tuple(Sampling(**sampling) for sampling in described["samplings"])
-        return cls(path, Identity(**described["identity"]), described["shard_rows"], samplings)
+        identity = Identity(**described["identity"])
+        return cls(path, identity, described["shard_rows"], samplings, described.get("measured_on", {}))
 
     def write(self) -> None:
         described = {
@@ -70,6 +82,7 @@ class Layout:
             "identity": asdict(self.identity),
             "shard_rows": self.shard_rows,
             "samplings": [sampling.model_dump() for sampling in self.samplings],
+            "measured_on": self.measured_on,
             "index_columns": ["video", "variant", "frame", *(f"{name}_crc32c" for name in self.arrays)],
         }
         for file in DESCRIPTIONS:
@@ -77,6 +90,16 @@ class Layout:
 
     def serving(self, sampling: Sampling) -> "Layout":
         return replace(self, samplings=tuple(dict.fromkeys([*self.samplings, sampling.canonical()])))
+
+    @property
+    def measured(self) -> dict[str, Measured]:
+        ranges = self.identity.grey_ranges or {}
+        return {view: Measured((low, high), self.measured_on[view]) for view, (low, high) in ranges.items()}
+
+    def with_measured(self, measured: Mapping[str, Measured]) -> "Layout":
+        views = self.measured | dict(measured)
+        identity = replace(self.identity, grey_ranges={view: list(one.grey_range) for view, one in views.items()})
+        return replace(self, identity=identity, measured_on={view: one.clips for view, one in views.items()})
 
     def with_depth(self, blocks: int | None) -> "Layout":
         return replace(self, identity=replace(self.identity, blocks=self.identity.blocks or blocks))

@@ -19,7 +19,7 @@ class Encoding(Settings):
     )
     layer: int | None = Field(default=None, ge=1, description="Stop after this block, from 1. Default: the last.")
     image_size: int = Field(default=224, ge=14, le=MAX_IMAGE_SIZE, description="Side of the model's input, in pixels.")
-    fit: Fit = Field(default="crop", description="How a frame becomes square.")
+    fit: Fit = Field(default="squash", description="How a frame becomes square. squash and pad keep all of it.")
     storage: Literal["uint8", "float16"] = Field(default="uint8", description="Type of the stored patch tokens.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="Type of the backbone's matrix products."

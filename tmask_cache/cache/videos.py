@@ -1,9 +1,12 @@
 """The cache's list of source videos: each name's content id and frame times."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,23 +14,62 @@ import pyarrow.parquet as pq
 
 from tmask_cache.cache.layout import REPAIR
 from tmask_cache.errors import CacheError
-from tmask_cache.system.files import replacing
+from tmask_cache.system.files import digest, replacing
+
+IMAGES_FPS = 30
+GreyRange = tuple[int, int]
+"""The values of a 16-bit source that become black and white."""
 
 _COLUMNS = {"name": pa.string(), "id": pa.int64(), "size": pa.int64(), "stamp": pa.string(), "seek": pa.binary()}
-_SCHEMA = pa.schema({**_COLUMNS, "microseconds": pa.large_list(pa.int64())})
+_SCHEMA = pa.schema({**_COLUMNS, "reading": pa.string(), "microseconds": pa.large_list(pa.int64())})
+
+
+class Reading(NamedTuple):
+    """A source's content, and all else that decides which frames come of it."""
+
+    content: int
+    """63 bits of a hash of the source's bytes."""
+    frames: str = ""
+    """Which frames are taken, unless those of the first stream or of each image's first page."""
+    nominal_fps: float | None = None
+    """For a source that states no rate: the one that spaces its frames until a rate is given."""
+    deep_grey: bool = False
+    fps: float | None = None
+    """The given rate, where it takes the place of another nominal one."""
+    grey_range: GreyRange | None = None
+
+    @property
+    def id(self) -> int:
+        """A source that is read as the first release read it keeps that release's id, and so its tokens and runs."""
+        departures = [self.frames, self.fps, self.grey_range]
+        return int(digest([self.content, departures]), 16) >> 1 if any(departures) else self.content
 
 
 @dataclass(frozen=True)
 class Video:
     name: str
     id: int
-    """63 bits of a hash of the content. The index knows a video by this, so names and dates can change freely."""
+    """From the content and how it is read. The index knows a video by this, so names and dates can change freely."""
     size: int
     stamp: str
     """A digest of the file's size, dates and inode. While it holds, the content is not hashed again."""
     microseconds: np.ndarray
     seek: bytes
     """The decoder's notes on how to reach a frame."""
+    reading: Reading | None = None
+    """None until `extract` has looked again at a video that format 1 recorded."""
+
+    @property
+    def content(self) -> int:
+        return self.reading.content if self.reading else self.id
+
+    @property
+    def outside_fps(self) -> float | None:
+        """The given or nominal rate behind `microseconds`. None if the source states its times."""
+        if self.reading:
+            return self.reading.fps or self.reading.nominal_fps
+        # Format 1 shows it only for a folder of images, whose seek index is a version's tag alone.
+        return IMAGES_FPS if self.seek == b"tmask-seek 1\n" else None
 
 
 class Videos(Mapping[str, Video]):
@@ -36,13 +78,22 @@ class Videos(Mapping[str, Video]):
             raise CacheError(f"{path}, the cache's list of videos, is missing or damaged. {REPAIR}")
         self._columns = {name: table[name].to_pylist() for name in ("id", "size", "stamp", "seek")}
         self._places = {name: place for place, name in enumerate(table["name"].to_pylist())}
+        self._table = table
         times = table["microseconds"].combine_chunks()
         self._times, self._offsets = times.values.to_numpy(), times.offsets.to_numpy()
+
+    @cached_property
+    def _readings(self) -> list[Reading | None]:
+        if "reading" not in self._table.column_names:
+            return [None] * len(self)
+        listed = json.loads(f"[{','.join(self._table['reading'].to_pylist())}]")
+        return [fields and Reading._make([*fields[:-1], fields[-1] and tuple(fields[-1])]) for fields in listed]
 
     def __getitem__(self, name: str) -> Video:
         place = self._places[name]
         times = self._times[self._offsets[place] : self._offsets[place + 1]]
-        return Video(name, microseconds=times, **{key: column[place] for key, column in self._columns.items()})
+        stored = {key: column[place] for key, column in self._columns.items()}
+        return Video(name, microseconds=times, reading=self._readings[place], **stored)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
@@ -58,7 +109,7 @@ class Videos(Mapping[str, Video]):
 def write_videos(path: Path, videos: Iterable[Video]) -> None:
     listed = sorted(videos, key=lambda video: video.name)
     columns = {name: [getattr(video, name) for video in listed] for name in _SCHEMA.names}
-    table = pa.table(columns, _SCHEMA)
+    table = pa.table(columns | {"reading": [json.dumps(reading) for reading in columns["reading"]]}, _SCHEMA)
     encodings = {"microseconds.list.element": "DELTA_BINARY_PACKED"}
     options = {"store_schema": False, "use_dictionary": False, "write_statistics": False, "column_encoding": encodings}
     with replacing(path) as partial, pq.ParquetWriter(partial, _SCHEMA, write_page_checksum=True, **options) as writer:
@@ -69,7 +120,8 @@ def write_videos(path: Path, videos: Iterable[Video]) -> None:
 def _content_digest(table: pa.Table) -> bytes:
     """Of the values, since Parquet's page checksums leave out the footer that says how to read them."""
     times = table["microseconds"].combine_chunks()
-    whole = hashlib.sha256(repr([table[name].to_pylist() for name in _COLUMNS if name != "seek"]).encode())
+    plain = [name for name in ("name", "id", "size", "stamp", "reading") if name in table.column_names]
+    whole = hashlib.sha256(repr([table[name].to_pylist() for name in plain]).encode())
     for part in (*table["seek"].to_pylist(), times.offsets.to_numpy().astype("<i8"), times.values.to_numpy()):
         whole.update(part)
     return whole.hexdigest().encode()

@@ -6,7 +6,7 @@ or an index, and a claim whose lock is free belonged to a process that died.
 """
 
 import shutil
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from tmask_cache.cache.index import Index, KeyLookup
-from tmask_cache.cache.layout import REPAIR, Layout
+from tmask_cache.cache.layout import REPAIR, Layout, Measured
 from tmask_cache.cache.shards import Damage
 from tmask_cache.cache.videos import Video, Videos, write_videos
 from tmask_cache.errors import CacheError, UserError, some
@@ -39,17 +39,31 @@ def create_cache(layout: Layout) -> None:
         sync(parent)
 
 
-def register(path: Path, videos: Iterable[Video], sampling: Sampling, forget: Container[str] = ()) -> None:
-    """Record videos under their names, and that the cache serves this sampling. Writes only what is new."""
+def register(
+    path: Path,
+    videos: Iterable[Video],
+    sampling: Sampling,
+    forget: Container[str] = (),
+    measured: Mapping[str, Measured] | None = None,
+) -> None:
+    """Record videos under their names, the views' ranges, and a served sampling. Writes only what is new."""
+
+    def described() -> Layout:
+        served = Layout.read(path).serving(sampling)
+        return served if measured is None else served.with_measured(measured)
+
+    def facts(video: Video | None) -> object:
+        return video and (video.stamp, video.reading)
+
     layout = Layout.read(path)
     known = Videos(layout.videos)
-    changed = {video.name: video for video in videos if getattr(known.get(video.name), "stamp", None) != video.stamp}
+    changed = {video.name: video for video in videos if facts(known.get(video.name)) != facts(video)}
     forgotten = {name for name in known if name in forget}
-    if not changed and not forgotten and sampling.canonical() in layout.samplings:
+    if not changed and not forgotten and described() == layout:
         return
     with layout.lock():
         # First, since it has the format's version.
-        Layout.read(path).serving(sampling).write()
+        described().write()
         if changed or forgotten:
             merged = {**Videos(layout.videos), **changed}
             write_videos(layout.videos, [video for video in merged.values() if video.name not in forgotten])

@@ -2,34 +2,32 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tmask_cache.commands.paper_settings import BACKBONES, PIPELINES, QUICK, StudySettings
 from tmask_cache.commands.report import build_report
+from tmask_cache.data.selection import training_views
 from tmask_cache.errors import UserError
+from tmask_cache.extract.job import Extracted, IncompleteExtraction, extract_tokens
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.manifest.clips import ALL_VIEWS
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.settings import Compute, ProbeSettings
+from tmask_cache.sweep.job import OfRuns, SweepRun, run_sweep
 from tmask_cache.sweep.pipeline import expand_pipelines
 from tmask_cache.system.files import PathLike
 from tmask_cache.system.progress import log
+from tmask_cache.system.records import result
 from tmask_cache.workspace import Workspace
 
-if TYPE_CHECKING:
-    from tmask_cache.extract.job import Extracted
-    from tmask_cache.sweep.job import SweepRun
 
-
-@dataclass(frozen=True)
-class Study:
+@result
+class Study(OfRuns):
     """After a dry run there is no page, and the frames and bytes are those still to encode."""
 
     frames: int
     bytes: int
-    runs: "list[SweepRun]"
+    runs: list[SweepRun]
     page: Path | None
     files: list[Path]
 
@@ -45,10 +43,6 @@ def run_paper(
     overwrite: bool = False,
 ) -> Study:
     """Extract what the study needs, run its pipelines and write the report. Finished work is reused."""
-    # Here, so that a report by itself loads neither PyTorch nor a decoder.
-    from tmask_cache.data.selection import training_views
-    from tmask_cache.sweep.job import SweepRun, run_sweep
-
     settings, workspace = settings or StudySettings(), Workspace(workspace)
     manifest = load_manifest(workspace)
     task, first_split = manifest.resolve(settings.task, settings.split)
@@ -111,10 +105,8 @@ def _extract(
     compute: Compute | None,
     dry_run: bool,
     exclude_missing: bool,
-) -> "list[Extracted]":
+) -> list[Extracted]:
     """The training views' training and validation clips, and every view's test clips."""
-    from tmask_cache.extract.job import IncompleteExtraction, extract_tokens
-
     manifest = load_manifest(workspace)
     # Naming a view insists on its videos, while "all" passes over views of Drive&Act that were not downloaded.
     test_views = [ALL_VIEWS, *(view for view in train_views if view not in manifest.view_names([ALL_VIEWS]))]

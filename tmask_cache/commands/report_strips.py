@@ -64,7 +64,7 @@ def _strip(manifest: Manifest, cache: TokenCache, run: Run, clip: dict) -> Strip
 
     name, path = clip["video"], manifest.path(clip["video"])
     video = cache.videos.get(name)
-    if video is None or identify(name, path, video).id != video.id:
+    if video is None or identify(name, path, video).content != video.content:
         raise UserError(f"{path} is not the video that was encoded.")
     s = run.identity
     if (rule_code(s.mask) or "") != codes(run)[1]:
@@ -76,6 +76,6 @@ def _strip(manifest: Manifest, cache: TokenCache, run: Run, clip: dict) -> Strip
     shown = np.unique(np.linspace(0, len(window) - 1, _FRAMES).round().astype(int))
     frames, places = np.unique(window[shown], return_inverse=True)
     resize = Resizer(cache.identity.image_size, cache.identity.encoding.fit)
-    with FrameReader(path, Timeline(video.microseconds, video.seek)) as reader:
+    with FrameReader(path, Timeline.of(video)) as reader:
         pixels = np.stack([resize(picture).copy() for picture in reader.read(frames.tolist())])
     return Strip(clip["view"], clip["label"], name, window[shown].tolist(), pixels[places], keep[shown])

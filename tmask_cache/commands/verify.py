@@ -1,25 +1,21 @@
 """`verify`: every stored byte, and whether the caches' source videos are still the same."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tmask_cache.cache.choice import cache_path, cache_paths, choose_cache
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.verify import verify_cache
-from tmask_cache.cache.videos import Video
 from tmask_cache.cache.writer import register
 from tmask_cache.commands.verify_files import Checked, check_files
-from tmask_cache.errors import CacheError, UserError, VideoError
-from tmask_cache.extract.sources import content_id, stamp
-from tmask_cache.manifest.clips import Manifest
+from tmask_cache.data.replaced import SourceCheck
+from tmask_cache.errors import CacheError, UserError
 from tmask_cache.manifest.store import earlier_manifest
 from tmask_cache.runs.options import cache_options
 from tmask_cache.settings import CacheChoice
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import PathLike
 from tmask_cache.system.records import result
-from tmask_cache.system.resources import cores
 from tmask_cache.workspace import Workspace
 
 
@@ -54,13 +50,14 @@ def verify_workspace(
     if not paths and checked == Checked():
         raise UserError(f"{workspace.root} holds nothing to verify. `tmask-cache info` says how to begin.")
     manifest, frames, refills = earlier_manifest(workspace), 0, []
+    sources = manifest and SourceCheck(workspace, manifest)
     for path in paths:
         try:
             sound, faults = verify_cache(path, repair)
         except CacheError as error:
             checked.lasting.append(str(error))
             continue
-        replaced = _replaced_videos(path, manifest) if manifest else []
+        replaced = _replaced_videos(path, sources) if sources else []
         faults += [f"{name} is no longer the video that {path.name} encoded" for name in replaced]
         frames += sound
         checked.mendable += faults
@@ -82,17 +79,9 @@ def verify_workspace(
     )
 
 
-def _replaced_videos(cache: Path, manifest: Manifest) -> list[str]:
-    def replaced(video: Video) -> bool:
-        path = manifest.path(video.name)
-        try:
-            return path.exists() and stamp(path)[1] != video.stamp and content_id(path) != video.id
-        except VideoError:
-            return True
-
+def _replaced_videos(cache: Path, sources: SourceCheck) -> list[str]:
     try:
         videos = list(TokenCache(cache).videos.values())
     except CacheError:
         return []  # Already among the faults.
-    with ThreadPoolExecutor(cores()) as pool:
-        return [video.name for video, changed in zip(videos, pool.map(replaced, videos), strict=True) if changed]
+    return sources.replaced(videos)

@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 
 from tmask_cache.cache.choice import NotExtracted, choose_cache, choose_sampling
 from tmask_cache.data.clip_set import ClipSet, locate_clips
+from tmask_cache.data.rates import rate_fault
+from tmask_cache.data.replaced import SourceCheck
 from tmask_cache.data.selection import LeftOut, Selection, label_numbers
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import Manifest
@@ -49,7 +51,7 @@ class Data(Selection):
         self, workspace: Workspace, settings: DataSettings, manifest: Manifest | None = None, quiet: bool = False
     ) -> None:
         super().__init__(manifest or load_manifest(workspace), settings.task, settings.split, settings.train_view)
-        self.workspace, self._note = workspace, log.debug if quiet else log.info
+        self.workspace, self._quiet, self._note = workspace, quiet, log.debug if quiet else log.info
         self.cache = choose_cache(workspace, settings)
         self.sampling = choose_sampling(self.cache.layout, settings)
         self.settings = DataSettings(
@@ -169,11 +171,14 @@ class Data(Selection):
         return f"tmask-cache extract {shlex.join(words)} {self.sampling.options()}"
 
     def _refuse_replaced(self, clips: ClipSet) -> None:
-        """The videos need not be at hand. One that is, and has another size, is certainly not what was encoded."""
-        for name in clips.table["video"].unique().to_pylist():
-            path = self.manifest.path(name)
-            if path.is_file() and path.stat().st_size != self.cache.videos[name].size:
-                raise Replaced(f"{path} has been replaced since it was encoded. Run `tmask-cache extract` again.")
+        """The videos need not be at hand. One that is must be what was encoded."""
+        videos = {name: self.cache.videos[name] for name in clips.table["video"].unique().to_pylist()}
+        check = SourceCheck.shared(self.workspace, self.manifest)
+        if names := check.replaced(list(videos.values()), overview=self._quiet):
+            path = self.manifest.path(names[0])
+            raise Replaced(f"{path} has been replaced since it was encoded. Run `tmask-cache extract` again.")
+        if fault := rate_fault(self.workspace, self.manifest, clips.table, videos):
+            raise Replaced(fault)
 
     @staticmethod
     def _refuse_leaks(first: ClipSet, second: ClipSet) -> None:

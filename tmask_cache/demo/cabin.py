@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tmask_cache.demo.camera import CAMERAS, Camera
+from tmask_cache.demo.camera import CAMERAS, PinholeCamera
 from tmask_cache.demo.interior import Backdrop
 from tmask_cache.demo.recording import CHUNK_FRAMES, Run, write_video
 from tmask_cache.errors import UserError, some
@@ -116,7 +116,7 @@ def _render(root: Path, seed: int, drivers: int) -> None:
                 _write_table(Path(f"{stem}.split_{split}.{part}.csv"), chosen)
 
 
-def _rows(run: Run, camera: Camera, lead_frames: int, level: str) -> Iterator[_Row]:
+def _rows(run: Run, camera: PinholeCamera, lead_frames: int, level: str) -> Iterator[_Row]:
     end = lead_frames
     for number, event in enumerate(run.events, start=1):
         start, end = end, end + event.frames

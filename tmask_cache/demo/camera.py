@@ -16,7 +16,7 @@ NEAREST_METRES = 0.1
 
 
 @dataclass(frozen=True)
-class Camera:
+class PinholeCamera:
     folder: str
     suffix: str
     centre: np.ndarray
@@ -36,12 +36,12 @@ class Camera:
         rays = np.concatenate([flat, np.ones_like(flat[..., :1])], axis=-1) @ self.rotation
         return rays / np.linalg.norm(rays, axis=-1, keepdims=True)
 
-    def nudged(self, rng: np.random.Generator) -> "Camera":
+    def nudged(self, rng: np.random.Generator) -> "PinholeCamera":
         """Turned a little on its mount, as between two recordings."""
         turn = Rotation.from_rotvec(rng.uniform(-1.2, 1.2, 3), degrees=True)
         return replace(self, rotation=turn.as_matrix() @ self.rotation)
 
-    def calibration(self, world: "Camera") -> dict[str, Any]:
+    def calibration(self, world: "PinholeCamera") -> dict[str, Any]:
         """Drive&Act's calibration record, whose extrinsics take points from the frame of `world` to this camera's."""
         quaternion = Rotation.from_matrix(self.rotation @ world.rotation.T).as_quat(canonical=True)
         translation = self.rotation @ (world.centre - self.centre)
@@ -61,12 +61,12 @@ class Camera:
 
 def _aimed(
     folder: str, suffix: str, centre: list[float], target: list[float], focal_pixels: float, noise_levels: float = 2.0
-) -> Camera:
+) -> PinholeCamera:
     forward = np.subtract(target, centre)
     right = np.cross(forward, [0, 0, 1])
     axes = np.stack([right, np.cross(forward, right), forward])
     rotation = axes / np.linalg.norm(axes, axis=1, keepdims=True)
-    return Camera(folder, suffix, np.array(centre), rotation, focal_pixels, noise_levels)
+    return PinholeCamera(folder, suffix, np.array(centre), rotation, focal_pixels, noise_levels)
 
 
 # The first camera's frame is the world of the calibration files.

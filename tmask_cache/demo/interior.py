@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.ndimage import map_coordinates
 
-from tmask_cache.demo.camera import HEIGHT, WIDTH, Camera
+from tmask_cache.demo.camera import HEIGHT, WIDTH, PinholeCamera
 
 # Pictures are drawn this many times larger and then reduced, which smooths their edges.
 OVERSAMPLING = 2
@@ -92,12 +92,12 @@ def _canvas_pixels() -> np.ndarray:
 class Backdrop:
     """What can be seen from one mount. It is cast once, wider than the camera sees, and serves every recording."""
 
-    def __init__(self, mount: Camera) -> None:
+    def __init__(self, mount: PinholeCamera) -> None:
         self._wide = replace(mount, focal_pixels=0.85 * mount.focal_pixels)
         rays = self._wide.rays(_canvas_pixels())
         self._picture = _cast(mount.centre, rays.reshape(-1, 3)).reshape(rays.shape[:2])
 
-    def seen_by(self, camera: Camera) -> np.ndarray:
+    def seen_by(self, camera: PinholeCamera) -> np.ndarray:
         """The oversampled picture of a camera that was turned a little on this mount."""
         pixels, _ = self._wide.project(camera.centre + camera.rays(_canvas_pixels()))
         columns, rows = np.moveaxis((pixels + 0.5) * OVERSAMPLING - 0.5, -1, 0)

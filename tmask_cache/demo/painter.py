@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from tmask_cache.demo.camera import Camera
+from tmask_cache.demo.camera import PinholeCamera
 from tmask_cache.demo.figure import Page, Rod, Shape
 from tmask_cache.demo.interior import OVERSAMPLING
 
@@ -24,7 +24,7 @@ _PRINT = (
 )
 
 
-def _rod(rod: Rod, camera: Camera, poses: int) -> tuple[np.ndarray, list[_Layer]]:
+def _rod(rod: Rod, camera: PinholeCamera, poses: int) -> tuple[np.ndarray, list[_Layer]]:
     ends, depth = camera.project(np.stack([np.broadcast_to(end, (poses, 3)) for end in (rod.start, rod.end)], axis=1))
     dx, dy = (ends[:, 0] - ends[:, 1]).T
     angles = np.arctan2(dy, dx)[:, None, None] + np.stack([_HALF_TURN, _HALF_TURN + np.pi])
@@ -37,7 +37,7 @@ def _rod(rod: Rod, camera: Camera, poses: int) -> tuple[np.ndarray, list[_Layer]
     return depth.mean(axis=1) + rod.behind_metres, layers
 
 
-def _page(page: Page, camera: Camera) -> tuple[np.ndarray, list[_Layer]]:
+def _page(page: Page, camera: PinholeCamera) -> tuple[np.ndarray, list[_Layer]]:
     def block(left: float, bottom: float, right: float, top: float) -> tuple[np.ndarray, np.ndarray]:
         corners = ((left, bottom), (right, bottom), (right, top), (left, top))
         return camera.project(np.stack([page.corner + u * page.across + v * page.up for u, v in corners], axis=1))
@@ -46,7 +46,7 @@ def _page(page: Page, camera: Camera) -> tuple[np.ndarray, list[_Layer]]:
     return depth.mean(axis=1), [(outline, page.shade), *((block(*ink)[0], 0.5 * page.shade) for ink in _PRINT)]
 
 
-def paint(shapes: list[Shape], poses: int, camera: Camera, backdrop: np.ndarray) -> np.ndarray:
+def paint(shapes: list[Shape], poses: int, camera: PinholeCamera, backdrop: np.ndarray) -> np.ndarray:
     """Grey pictures (poses, rows, columns) of the shapes in front of an oversampled backdrop."""
     flat = [_rod(shape, camera, poses) if isinstance(shape, Rod) else _page(shape, camera) for shape in shapes]
     far_to_near = np.argsort([-depth for depth, _ in flat], axis=0, kind="stable").T.tolist()

@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from tmask_cache.demo.camera import HEIGHT, WIDTH, Camera
+from tmask_cache.demo.camera import HEIGHT, WIDTH, PinholeCamera
 from tmask_cache.demo.figure import Driver, Shape, perform
 from tmask_cache.demo.painter import paint
 
@@ -56,7 +56,7 @@ class Run:
     def start(self) -> datetime:
         return _FIRST_START + timedelta(hours=self.participant)
 
-    def file_id(self, camera: Camera) -> str:
+    def file_id(self, camera: PinholeCamera) -> str:
         return f"vp{self.participant}/run1_{self.start:%Y-%m-%d-%H-%M-%S}.{camera.suffix}"
 
     def timestamps(self, lead_frames: int) -> str:
@@ -65,7 +65,7 @@ class Run:
         start = (self.start - datetime(1970, 1, 1)).total_seconds()
         return "".join(f"{start + frame / FPS:.6f}\n" for frame in frames)
 
-    def film(self, camera: Camera, backdrop: np.ndarray, lead_frames: int) -> np.ndarray:
+    def film(self, camera: PinholeCamera, backdrop: np.ndarray, lead_frames: int) -> np.ndarray:
         """Noiseless frames (frames, rows, columns) from a camera that starts `lead_frames` before the first event."""
         pictures = np.concatenate([paint(event.shapes, event.poses, camera, backdrop) for event in self.events])
         repeats = np.full(len(pictures), FRAMES_PER_POSE)

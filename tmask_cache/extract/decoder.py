@@ -41,7 +41,7 @@ class Decoder:
         """`pixels` has an array [keys, size, size, 3] for each square."""
         if self._open is None or self._open[0] != video.id:
             self.close()
-            self._open = video.id, FrameReader(path, Timeline(video.microseconds, video.seek), self._threads, self._gpu)
+            self._open = video.id, FrameReader(path, Timeline.of(video), self._threads, self._gpu)
         frames = np.unique(keys[:, 2]).tolist()
         for frame, picture in zip(frames, self._open[1].read(frames), strict=True):
             if self._stopping.is_set():

@@ -16,10 +16,11 @@ from tmask_cache.cache.settings import Encoding
 from tmask_cache.cache.videos import Video
 from tmask_cache.errors import VideoError
 from tmask_cache.extract.decoder import Decoder, GpuDecoder, gpu_decoders
-from tmask_cache.extract.sources import stamp
+from tmask_cache.manifest.footage import stamp
 from tmask_cache.system.hardware import host_buffer, upload, usable_from_threads
 from tmask_cache.system.prefetch import prefetched
 from tmask_cache.system.resources import cores, free_memory
+from tmask_cache.video.container import reading
 from tmask_cache.video.decode import starting_frames
 from tmask_cache.video.timeline import Timeline
 
@@ -137,8 +138,7 @@ class Feed:
         return [slice(*pair) for pair in itertools.pairwise(sorted(edges))]
 
     def _starting_frames(self, video: int) -> np.ndarray:
-        source = self._sources[video][1]
-        return starting_frames(Timeline(source.microseconds, source.seek))
+        return starting_frames(Timeline.of(self._sources[video][1]))
 
     def _fill(self, keys: np.ndarray, pixels: list[np.ndarray]) -> str | None:
         """The cause, if the video fails."""
@@ -149,7 +149,9 @@ class Feed:
             if not path.exists():
                 raise VideoError(f"{path} is missing.")
             self._decoders[thread].fill(path, video, keys, pixels)
-            if not path.exists() or stamp(path)[1] != video.stamp:
+            with reading(path):
+                unchanged = path.exists() and stamp(path)[1] == video.stamp
+            if not unchanged:
                 raise VideoError(f"{path} changed while it was being read. Run `tmask-cache extract` again.")
         except VideoError as error:
             self._decoders[thread].close()

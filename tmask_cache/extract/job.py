@@ -1,10 +1,10 @@
 """`extract`: from a manifest and settings to filled caches."""
 
+import os
 import shutil
 import time
-from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,16 @@ from tmask_cache.cache.index import KeyLookup
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.videos import Video
 from tmask_cache.cache.writer import clear_dead_claims, create_cache, record_depth, register
+from tmask_cache.data.rates import rate_fault
+from tmask_cache.data.replaced import SourceCheck
 from tmask_cache.errors import UserError, some
 from tmask_cache.extract.distribute import encode_on_workers
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.estimate import estimate_all
 from tmask_cache.extract.loop import Work, by_backbone, encode_frames
+from tmask_cache.extract.notes import note_changes, note_crop, note_nominal_rates
 from tmask_cache.extract.plan import joined, plan_frames
+from tmask_cache.extract.ranges import Ranged, apply_ranges
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.extract.sources import identify_all
 from tmask_cache.extract.target import Target, find_targets
@@ -30,10 +34,11 @@ from tmask_cache.parallel.workers import Workers
 from tmask_cache.settings import Compute
 from tmask_cache.system.files import PathLike
 from tmask_cache.system.progress import log, progress
+from tmask_cache.system.records import result
 from tmask_cache.workspace import Workspace
 
 
-@dataclass(frozen=True)
+@result
 class Extracted:
     """A frame counts once, however many caches it is for. Bytes are summed over the caches."""
 
@@ -90,13 +95,21 @@ def extract_tokens(
         raise UserError("No clip has the chosen view and part. `tmask-cache info` lists what there is.")
     targets, backbones = find_targets(workspace, settings, device)
     caches = [TokenCache(target.layout.path) if target.layout.path.exists() else None for target in targets]
-    known: Mapping[str, Video] = ChainMap(*(cache.videos for cache in caches if cache))  # type: ignore[arg-type]
+    existing = [cache for cache in caches if cache]
+    known = _known_videos(existing, SourceCheck(workspace, manifest))
 
     clips, skipped = _downloaded_views(manifest, clips, known, named=bool(set(settings.view) - {"all"}))
-    paths = {name: manifest.path(name) for name in clips["video"].unique().to_pylist()}
-    videos, unreadable, estimated = estimate_all(clips, paths, known) if dry_run else (*identify_all(paths, known), 0)
-    if replaced := [name for name, video in videos.items() if name in known and known[name].id != video.id]:
-        log.info(f"These videos have other content than before, and are encoded anew: {some(replaced)}")
+    paths, fps = {name: manifest.path(name) for name in clips["video"].unique().to_pylist()}, manifest.video_fps
+    videos, unreadable, estimated = (
+        estimate_all(clips, paths, known, fps) if dry_run else (*identify_all(paths, known, fps), 0)
+    )
+    if fault := rate_fault(workspace, manifest, clips, videos):
+        raise UserError(fault)
+    ranged = apply_ranges(workspace, manifest, videos, known, existing)
+    videos, unreadable = {name: ranged.videos[name] for name in videos}, unreadable | ranged.unreadable
+    note_changes(ranged.videos, known)
+    note_nominal_rates(manifest, videos, targets)
+    note_crop(manifest, clips, videos, targets, asked="fit" in settings.given())
     samplings = dict.fromkeys(target.sampling for target in targets)
     plans = {sampling: plan_frames(clips, videos, sampling, settings.augment, settings.flip) for sampling in samplings}
     keys = joined([plan.keys for plan in plans.values()], videos)
@@ -107,7 +120,7 @@ def extract_tokens(
     frame_bytes = np.array([target.layout.frame_bytes for target in targets])
     # Which clips are trimmed or faulty does not depend on the sampling.
     plan = plans[targets[0].sampling]
-    result = Extracted(
+    done = Extracted(
         cache=targets[0].layout.path,
         caches=[target.layout.path for target in targets],
         unfilled=[targets[place].layout.path for place in unfilled],
@@ -121,13 +134,15 @@ def extract_tokens(
         skipped_views=skipped,
         estimated_videos=estimated,
     )
-    _announce(result, len(clips), targets, workers)
-    _check_disk(result)
+    _announce(done, len(clips), targets, workers)
+    _check_disk(done)
 
     work = Work()
     if not dry_run and (videos or any(caches)):
         for target, cache in zip(targets, caches, strict=True):
-            _prepare(target, cache, videos, paths, unreadable, by_number=any(settings.each("layer")))
+            # A read-only cache may have records that are merely old, as after a copy or an upgrade.
+            if not cache or target.layout.path in done.unfilled or os.access(cache.path, os.W_OK):
+                _prepare(target, cache, manifest, videos, ranged, unreadable, by_number=any(settings.each("layer")))
     if not dry_run and needed.any():
         sources = {
             video.id: (paths[name], video) for name, video in sorted(videos.items(), key=lambda v: paths[v[0]].exists())
@@ -147,12 +162,16 @@ def extract_tokens(
             before = [cache.index if (cache := caches[place]) else None for place in unfilled]
             work = encode_on_workers(workers, workspace, targets, keys, lacking, sources, before)
     failures = [*unreadable.values(), *work.failures.values(), *plan.faults]
-    result = replace(
-        result, frames_encoded=work.frames_encoded, seconds=time.perf_counter() - started, failures=failures
-    )
-    if result.failures:
-        raise IncompleteExtraction(result)
-    return result
+    done = replace(done, frames_encoded=work.frames_encoded, seconds=time.perf_counter() - started, failures=failures)
+    if done.failures:
+        raise IncompleteExtraction(done)
+    return done
+
+
+def _known_videos(caches: list[TokenCache], check: SourceCheck) -> dict[str, Video]:
+    """The first cache's record of each name. What stage two has hashed is not hashed again."""
+    records = {name: video for cache in reversed(caches) for name, video in cache.videos.items()}
+    return {name: check.restamped(video) for name, video in records.items()}
 
 
 def _among(keys: np.ndarray, subset: np.ndarray) -> np.ndarray:
@@ -189,18 +208,27 @@ def _announce(result: Extracted, clips: int, targets: list[Target], workers: Wor
 def _prepare(
     target: Target,
     cache: TokenCache | None,
+    manifest: Manifest,
     videos: Mapping[str, Video],
-    paths: Mapping[str, Path],
+    ranged: Ranged,
     unreadable: Mapping[str, str],
     by_number: bool,
 ) -> None:
     """Make the cache or bring its records up to date. One that needs nothing is not written to."""
     layout = target.layout
     create_cache(layout)
+    held: Mapping[str, Video] = cache.videos if cache else {}
     # Of a file that is gone, another cache's record is no better than this one's.
-    current = [video for name, video in videos.items() if not (cache and name in cache.videos) or paths[name].exists()]
+    current = {
+        name: video
+        for name, video in ranged.videos.items()
+        if (manifest.path(name).exists() if name in held else name in videos)
+    }
+    # While a video of format 1 is left, the cache may hold 16-bit tokens that were made with the whole range.
+    examined = all(video.reading for name, video in {**held, **current}.items() if name not in unreadable)
+    measured = ranged.measured if ranged.measured or examined else None
     # A name whose file is now unreadable must not go on pointing at its old content.
-    register(layout.path, current, target.sampling, forget=unreadable)
+    register(layout.path, current.values(), target.sampling, forget=unreadable, measured=measured)
     if by_number and cache and not cache.identity.blocks:
         record_depth(layout)
     if layout.claimed():

@@ -80,7 +80,10 @@ def _inherited_encoding(
         )
     cached = {layout.identity.early_block for layout in related}
     deepest_first = sorted(cached, key=lambda block: block or math.inf, reverse=True)
-    return inherited.pop() if inherited else Encoding(**given), layers or deepest_first or [None]
+    # Another backbone must see the same part of the picture as the others, or their scores would not compare.
+    fits = {layout.identity.fit for layout in existing}
+    fit = {"fit": fits.pop()} if len(fits) == 1 else {}
+    return inherited.pop() if inherited else Encoding(**fit | given), layers or deepest_first or [None]
 
 
 def _cache_for(identity: Identity, existing: list[Layout], workspace: Workspace, named: str | None) -> Layout:

@@ -18,9 +18,11 @@ MAX_VIDEO_FRAMES = 20_000_000
 # Formats that hold their own data. Playlists (hls, dash, concat) name other files, which the content hash would
 # miss. The audio formats are here so that they are reported as audio.
 _FORMATS = (
-    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,mxf,dv,rm,ivf,yuv4mpegpipe,gif,apng,"
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,mxf,dv,rm,wtv,dhav,cine,ivf,yuv4mpegpipe,gif,apng,"
     "h264,hevc,m4v,mpegvideo,mjpeg,jpeg_pipe,obu,mp3,wav,flac,aac"
 )
+# Without a container, these have a rate only if the codec states one. FFmpeg makes one up for the others.
+_BARE = ("h264", "hevc", "m4v", "mpegvideo", "mjpeg", "jpeg_pipe", "obu")
 # Before version 19, PyAV refuses a file whose title is not UTF-8 unless it is given this, which 19 does not take.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
@@ -53,7 +55,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class VideoFile:
-    """The first video stream of a file. Packets are numbered from 0, in the order they are stored."""
+    """The main video stream of a file. Packets are numbered from 0, in the order they are stored."""
 
     def __init__(self, path: Path, threads: int = 1, hwaccel: HWAccel | None = None) -> None:
         self.path = path
@@ -71,8 +73,9 @@ class VideoFile:
                 f"{path} is not a video that can be opened ({error.strerror}). Expected a whole video file such as "
                 "MP4, MKV or AVI, not a playlist, or a folder of images. Check that it plays."
             ) from None
+        self.streams = [s for s in self.container.streams.video if not s.disposition & Disposition.attached_pic]
         try:
-            self.stream = self._video_stream()
+            self.stream = self._main_stream()
         except VideoError:
             self.close()
             raise
@@ -85,15 +88,20 @@ class VideoFile:
         strict = {} if self.decoder.name == "h264" else {"err_detect": "crccheck+explode"}
         self.decoder.options = {"max_pixels": str(MAX_SIDE**2), **strict}
 
-    def _video_stream(self) -> VideoStream:
-        streams = [s for s in self.container.streams.video if not s.disposition & Disposition.attached_pic]
-        if not streams:
+    @property
+    def states_rate(self) -> bool:
+        return self.format not in _BARE or bool(self.decoder.framerate)
+
+    def _main_stream(self) -> VideoStream:
+        """The one that a player shows: the default, unless that is known to be a still. Else the first."""
+        if not self.streams:
             found = "only audio" if self.container.streams.audio else "nothing to decode"
             raise VideoError(f"{self.path} has no video stream: it holds {found}. Check that it is the right file.")
-        if streams[0].codec_context is None:
+        stream = max(self.streams, key=lambda one: (one.frames != 1, bool(one.disposition & Disposition.default)))
+        if stream.codec_context is None:
             raise VideoError(f"{self.path} uses a codec that PyAV cannot decode. Re-encode it as H.264.")
-        check_size(self.path, streams[0].codec_context.width, streams[0].codec_context.height)
-        return streams[0]
+        check_size(self.path, stream.codec_context.width, stream.codec_context.height)
+        return stream
 
     def packets(self) -> Iterator[av.Packet]:
         """The packets from the current position. An empty one would end the decoder's stream, and holds no frame."""

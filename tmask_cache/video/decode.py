@@ -14,7 +14,8 @@ from av.video.reformatter import VideoReformatter
 from tmask_cache.errors import VideoError
 from tmask_cache.video import nvdec
 from tmask_cache.video.container import VideoFile, check_size, damaged, reading
-from tmask_cache.video.images import image_files, read_image
+from tmask_cache.video.grey import stretched
+from tmask_cache.video.images import Images, is_images
 from tmask_cache.video.pixels import Orientation, Picture
 from tmask_cache.video.seek_index import SeekIndex, checksum, position
 from tmask_cache.video.timeline import Timeline
@@ -31,7 +32,7 @@ def starting_frames(timeline: Timeline) -> np.ndarray:
     """The frames that can be decoded without any before them, ascending from 0."""
     try:
         return np.append(0, SeekIndex.from_bytes(timeline.seek).entries)
-    except ValueError:  # A folder of images has no index. For a file, `FrameReader` says what is wrong with it.
+    except ValueError:  # Images have no index. For a file, `FrameReader` says what is wrong with it.
         return np.arange(len(timeline.microseconds))
 
 
@@ -47,16 +48,15 @@ class FrameReader:
         self._threads, self._gpu = threads, gpu
         self._shortcuts = True
         self._pass: _Decoding | None = None
-        self._images: list[Path] = []
+        self._grey_range = timeline.grey_range
         with reading(path):
-            if path.is_dir():
-                self._images = image_files(path)
-        if not self._images:
+            self._images = Images(path, timeline.seek, self._length) if is_images(path) else None
+        if self._images is None:
             try:
                 self._index = SeekIndex.from_bytes(timeline.seek)
             except ValueError as error:
                 raise VideoError(f"The seek index of {path} cannot be used: {error}. Use a new cache.") from None
-        if len(self._images or self._index.order) != self._length:
+        if not (self._images.as_scanned if self._images else len(self._index.order) == self._length):
             raise _changed(path, f"it no longer has {self._length:,} frames")
 
     def read(self, frames: Sequence[int]) -> Iterator[Picture]:
@@ -67,9 +67,8 @@ class FrameReader:
         for number in numbers[:1] + numbers[-1:]:
             if not 0 <= number < self._length:
                 raise VideoError(f"{self.path} has no frame {number:,}: its frames are 0 to {self._length - 1:,}.")
-        if self._images:
-            return (read_image(self._images[number]) for number in numbers)
-        return self._pictures(numbers)
+        pictures = self._images.read(numbers) if self._images else self._pictures(numbers)
+        return (stretched(picture, self._grey_range) for picture in pictures)
 
     def _pictures(self, numbers: list[int]) -> Iterator[Picture]:
         numerator, denominator, *turn = self._index.display.tolist()

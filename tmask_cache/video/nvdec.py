@@ -7,6 +7,7 @@ from av.codec.hwaccel import HWAccel
 from av.video.reformatter import VideoReformatter
 
 from tmask_cache.video.container import VideoFile, reading
+from tmask_cache.video.images import is_images
 
 # Their standards fix every decoded bit.
 _EXACT_CODECS = ("h264", "hevc", "vp9")
@@ -19,7 +20,7 @@ _FEWEST_PIXELS = 640 * 360
 
 def stream_kind(path: Path) -> str | None:
     """What a check of NVDEC on this video also holds for, or None if the video is left to software."""
-    if path.is_dir():
+    if is_images(path):
         return None
     with reading(path), VideoFile(path) as video:
         stream = video.decoder

@@ -72,6 +72,11 @@ def fitted_box(width: int, height: int, fit: Fit) -> Box:
     return ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
 
 
+def discarded_share(width: int, height: int) -> float:
+    """How much of a displayed frame `crop` leaves out."""
+    return 1 - min(width, height) / max(width, height)
+
+
 def upright(picture: Picture) -> Pixels:
     """The whole frame as displayed, RGB `[height, width, 3]`."""
     return np.ascontiguousarray(_Scaler()(picture, *picture.size))

@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-DEFAULT_FPS = 30
 # A clock that goes back by more than this was restarted; by less, it jittered.
 _RESTART_SECONDS = 0.5
 
@@ -11,6 +10,10 @@ _RESTART_SECONDS = 0.5
 def faults(seconds: NDArray[np.float64]) -> int:
     """How many stamps are missing (NaN) or not later than the one before."""
     return int(np.count_nonzero(~(np.diff(seconds) > 0)))
+
+
+def even_times(frames: int, fps: float) -> NDArray[np.int64]:
+    return frame_times(np.full(frames, np.nan), fps)
 
 
 def frame_times(seconds: NDArray[np.float64], fps: float) -> NDArray[np.int64]:

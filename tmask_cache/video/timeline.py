@@ -4,6 +4,7 @@ from array import array
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -11,19 +12,24 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from tmask_cache.cache.videos import IMAGES_FPS, GreyRange, Video
 from tmask_cache.errors import VideoError
+from tmask_cache.manifest.footage import source_files
 from tmask_cache.video import nal
 from tmask_cache.video.container import VideoFile, check_length, check_size, damaged, reading
-from tmask_cache.video.images import check_image, image_files
+from tmask_cache.video.grey import is_deep_grey
+from tmask_cache.video.images import is_images, pages_to_bytes, scan_images
 from tmask_cache.video.pixels import orientation
-from tmask_cache.video.seek_index import VERSION_TAG, Integers, SeekIndex, checksum, position
-from tmask_cache.video.stamps import DEFAULT_FPS, faults, frame_times
+from tmask_cache.video.seek_index import Integers, SeekIndex, checksum, position
+from tmask_cache.video.stamps import even_times, faults, frame_times
 from tmask_cache.video.truncation import check_transport, check_whole, truncated
 
 # This many frames are decoded to confirm what the packets say.
 _TRIAL_FRAMES = 12
 # H.264 and HEVC hold at most 16 pictures, so none is shown further than that ahead of its place in the file.
 _MAX_REORDER = 16
+# What FFmpeg takes for a stream that states no rate.
+_BARE_FPS = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,32 +38,60 @@ class Timeline:
     """When each frame is shown: from 0, strictly increasing."""
     seek: bytes
     """For `FrameReader`."""
+    grey_range: GreyRange | None = None
+
+    @classmethod
+    def of(cls, video: Video) -> "Timeline":
+        return cls(video.microseconds, video.seek, video.reading and video.reading.grey_range)
 
 
-def source_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's images in frame order."""
+class Traits(NamedTuple):
+    """What a source's headers say. The fields are those of `Reading`."""
+
+    frames: str
+    nominal_fps: float | None
+    deep_grey: bool
+
+
+def traits(path: Path) -> Traits:
     with reading(path):
-        if path.is_dir():
-            return image_files(path)
-        if path.stat().st_size == 0 or not path.is_file():
-            found = "empty" if path.is_file() else "not a regular file"
-            raise VideoError(f"{path} is {found}. Expected a video. Copy or download it again.")
-    return [path]
+        if is_images(path):
+            return _scan_images(path)[1]
+        with VideoFile(path) as video:
+            return _traits(video)
 
 
 def scan(path: Path) -> Timeline:
     """Raises VideoError, with the cause, for anything but a whole video."""
-    files = source_files(path)
-    if path.is_dir():
-        for file in files:
-            check_image(file)
-        return Timeline(frame_times(np.full(len(files), np.nan), DEFAULT_FPS), VERSION_TAG)
+    return scan_with_traits(path)[0]
+
+
+def scan_with_traits(path: Path) -> tuple[Timeline, Traits]:
     with reading(path):
+        if is_images(path):
+            return _scan_images(path)
+        source_files(path)
         check_whole(path)
         with VideoFile(path) as video:
-            packets = _read_packets(video)
+            found, packets, streams = _traits(video), _read_packets(video), len(video.streams)
         frames = _frames_from_packets(path, packets) or _frames_from_decoding(path, packets)
-    return _timeline(packets, frames)
+    if streams > 1 and len(frames.order) == 1:
+        raise VideoError(
+            f"{path} has {streams} video streams, and its main one is a still. Copy the stream that you mean into a "
+            "file of its own: `ffmpeg -i IN -map 0:v:1 -c copy OUT` takes the second."
+        )
+    return _timeline(packets, frames), found
+
+
+def _scan_images(path: Path) -> tuple[Timeline, Traits]:
+    pages, deep = scan_images(path)
+    timeline = Timeline(even_times(len(pages), IMAGES_FPS), pages_to_bytes(pages))
+    return timeline, Traits("pages" if pages.any() else "", IMAGES_FPS, deep)
+
+
+def _traits(video: VideoFile) -> Traits:
+    frames = "" if video.stream is video.streams[0] else f"stream {video.stream.index}"
+    return Traits(frames, None if video.states_rate else _BARE_FPS, is_deep_grey(video.stream.codec_context.format))
 
 
 @dataclass(frozen=True)
@@ -127,7 +161,7 @@ def _read_packets(video: VideoFile) -> _Packets:
         # Once parameter sets come inside the stream, only a packet that repeats them is a safe start.
         self_contained=(parameters | (not parameters[1:].any())) & (not stateful),
         seconds_per_tick=float(video.stream.time_base or 1),
-        fps=float(video.stream.guessed_rate or DEFAULT_FPS),
+        fps=float(video.stream.guessed_rate or IMAGES_FPS),
     )
 
 

@@ -9,6 +9,7 @@ import tmask_cache as tc
 from tests.worlds import World
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.videos import Videos, write_videos
+from tmask_cache.extract import ranges
 
 
 def write_images(folder, frames, suffix="png"):
@@ -22,6 +23,11 @@ def moving_square(label, background=50, square=200, dtype=np.uint8, frames=8):
     for step, frame in enumerate(values):
         frame[8:16, step % 20 : step % 20 + 8] = square
     return values[::-1] if label == "left" else values
+
+
+def thermal_levels(part, view):
+    background, square = (1000, 2000) if view == "side" else (7900, 9000 if part == "test" else 8200)
+    return {"background": background, "square": square, "dtype": np.uint16}
 
 
 def imported(root, backbone, rows, header="video,label,part", **options):
@@ -42,6 +48,12 @@ def image_study(root, backbone, levels=lambda part, view: {}, views=("front",)):
                 write_images(root / "data" / f"{view}-{part}-{label}", frames)
                 rows.append(f"{view}-{part}-{label},{label},{part},{view}")
     return imported(root, backbone, rows, "video,label,part,view")
+
+
+def extract_with_the_whole_range(world, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(ranges, "is_deep", lambda video: False)
+        as_released(world.extract().cache)
 
 
 def as_released(cache):

@@ -166,7 +166,7 @@ def test_real_nvdec_works_beside_a_software_thread(tmp_path, caplog, monkeypatch
     decoded = Feed({video.id: (path, video)}, Encoding(), torch.device("cuda:0")).ahead(pieces, 3)
     pixels = torch.cat([piece.pixels for piece in decoded])
     assert pixels.is_cuda and decoder._checks and not caplog.text
-    np.testing.assert_array_equal(pixels.cpu(), plainly(path, slice(None), (224, "crop")))
+    np.testing.assert_array_equal(pixels.cpu(), plainly(path, slice(None), (224, Encoding().fit)))
 
 
 def test_one_piece_of_one_video_keeps_more_than_32_decoders_busy(tmp_path, many_cores, stand_in, monkeypatch):
@@ -188,7 +188,7 @@ def test_a_video_with_one_key_frame_is_read_once_by_ffmpegs_threads(tmp_path, ma
     fed = Feed({video.id: (path, video)}, Encoding(image_size=32), CPU)
     decoded = fed.ahead(np.array_split(make_keys(video.id, 0, np.arange(100)), 10), fed.pieces_ahead(10))
     pixels = torch.cat([piece.pixels for piece in decoded])
-    np.testing.assert_array_equal(pixels, plainly(path, slice(None), SQUARES[0]))
+    np.testing.assert_array_equal(pixels, plainly(path, slice(None), (32, Encoding().fit)))
     assert opened == [16]
 
 

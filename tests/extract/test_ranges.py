@@ -5,29 +5,16 @@ import pytest
 
 import tmask_cache as tc
 from tests.cache.contents import contents
-from tests.extract.studies import as_released, image_study, moving_square, write_images
-from tmask_cache.extract import ranges
+from tests.extract.studies import extract_with_the_whole_range, image_study, moving_square, thermal_levels, write_images
 from tmask_cache.runs.current import Present
 from tmask_cache.workspace import Workspace
 
 RANGES = {"front": [7870, 8230], "side": [900, 2100]}
 
 
-def levels(part, view):
-    background, square = (1000, 2000) if view == "side" else (7900, 9000 if part == "test" else 8200)
-    return {"background": background, "square": square, "dtype": np.uint16}
-
-
 @pytest.fixture
 def thermal(tmp_path, backbone):
-    return image_study(tmp_path / "thermal", backbone, levels, ("front", "side"))
-
-
-def released(world, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(ranges, "is_deep", lambda video: False)
-        world.extract()
-    as_released(world.cache)
+    return image_study(tmp_path / "thermal", backbone, thermal_levels, ("front", "side"))
 
 
 def recorded(cache):
@@ -82,7 +69,7 @@ def test_test_clips_do_not_stand_in_for_missing_training_clips(thermal):
 
 
 def test_released_tokens_serve_until_an_extraction_and_are_then_all_set_aside(thermal, monkeypatch):
-    released(thermal, monkeypatch)
+    extract_with_the_whole_range(thermal, monkeypatch)
     old = thermal.train(probe="linear")
     assert old.cache_identity["grey_ranges"] is None
     thermal.extract(view="front")
@@ -92,7 +79,7 @@ def test_released_tokens_serve_until_an_extraction_and_are_then_all_set_aside(th
 
 
 def test_released_tokens_of_missing_files_are_neither_mixed_nor_lost(thermal, monkeypatch):
-    released(thermal, monkeypatch)
+    extract_with_the_whole_range(thermal, monkeypatch)
     before = tc.open_cache(thermal.cache).videos["side-test-left"].id
     shutil.rmtree(thermal.data / "side-test-left")
     with pytest.raises(tc.UserError, match="side-test-left cannot follow"):

@@ -155,8 +155,9 @@ def test_each_frame_is_encoded_once_and_few_are_held(world, tmp_path, monkeypatc
     assert max(held) <= 8 + 3 and max(ahead) <= 2 * 8
 
 
-def test_the_overlay_keeps_the_frame_times_and_dims_the_masked_patches_only(world, tmp_path):
-    run = world.train(epochs=1, tau=0.1)
+def test_the_overlay_keeps_the_frame_times_and_dims_the_masked_patches_only(fresh_world, tmp_path):
+    fresh_world.extract(fit="crop")
+    run = fresh_world.train(epochs=1, tau=0.1)
     random, frames = np.random.default_rng(0), np.full((41, 56, 84, 3), 200, np.uint8)
     # The centre crop starts at column 14. Only the patch in its first row and last column changes.
     frames[:, :14, 56:70] = random.integers(0, 256, (41, 14, 14, 3))

@@ -1,6 +1,5 @@
 """Sources that state no frame rate. Both stages refuse to count their seconds at a rate that nobody gave."""
 
-import shlex
 from collections.abc import Mapping
 
 import pyarrow as pa
@@ -9,6 +8,7 @@ import pyarrow.compute as pc
 from tmask_cache.cache.videos import IMAGES_FPS, Video
 from tmask_cache.errors import some
 from tmask_cache.manifest.clips import Manifest
+from tmask_cache.system.command_line import command_line
 from tmask_cache.workspace import Workspace
 
 _EDGES = ("start", "end")
@@ -20,9 +20,11 @@ def rate_fault(workspace: Workspace, manifest: Manifest, clips: pa.Table, videos
     if unrated and manifest.video_fps is None:
         timed = clips.filter(pc.or_(*(pc.greater(clips[f"{edge}_seconds"].fill_null(0), 0) for edge in _EDGES)))
         if names := [name for name in timed["video"].unique().to_pylist() if name in unrated]:
+            words = manifest.command or ["..."]
+            command = command_line("import", *words, workspace=workspace.root, video_fps="RATE")
             return (
                 f"No frame rate is stated by {some(names, 3)}, so the clips' seconds cannot be turned into frames. "
-                f"Give the rate: `{import_command(workspace, manifest)}`, then run `tmask-cache extract`."
+                f"Give the rate: `{command}`, then run `tmask-cache extract`."
             )
     for name, video in unrated.items():
         wanted = manifest.video_fps or (video.reading.nominal_fps if video.reading else IMAGES_FPS)
@@ -32,10 +34,3 @@ def rate_fault(workspace: Workspace, manifest: Manifest, clips: pa.Table, videos
                 f"{manifest.video_fps or 'unset'}. With that video at hand, run `tmask-cache extract` again."
             )
     return None
-
-
-def import_command(workspace: Workspace, manifest: Manifest) -> str:
-    if not manifest.command:
-        return "tmask-cache import ... --video-fps RATE"
-    words = ["import", *map(str, manifest.command), "--workspace", str(workspace.root), "--video-fps", "RATE"]
-    return shlex.join(["tmask-cache", *words])

@@ -9,13 +9,13 @@ import torch
 from tmask_cache.cache.identity import Identity
 from tmask_cache.errors import UserError
 from tmask_cache.extract.encoder import Encoder
-from tmask_cache.extract.sources import identify
 from tmask_cache.manifest.store import earlier_manifest
 from tmask_cache.predict.model import load_model
 from tmask_cache.predict.outputs import TABLES, is_our_timeline, may_be_our_table, write_segments
 from tmask_cache.predict.overlay import is_our_overlay, write_overlay
 from tmask_cache.predict.segments import Segment, find_segments
 from tmask_cache.predict.settings import PredictSettings
+from tmask_cache.predict.source import open_source
 from tmask_cache.predict.stream import Labeller
 from tmask_cache.predict.windows import edge_seconds, plan_windows
 from tmask_cache.runs.record import CURVE, RECORD, Run, load_run, run_workspace
@@ -71,7 +71,7 @@ def predict_video(
     where = choose_device(device)
     model = load_model(found, where)
 
-    source = identify(path.name, path)
+    source = open_source(path, found, settings, run_workspace(found, workspace))
     sampling = Sampling(**found.identity.given(Sampling))
     slides = plan_windows(source.microseconds, sampling, found.clip_seconds, settings)
     seconds, frames = edge_seconds(source.microseconds), len(slides.needed())

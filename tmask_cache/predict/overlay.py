@@ -78,7 +78,7 @@ def write_overlay(
     """A second pass over the video, since a frame's label depends on the frames after it. `masked` is by `pool`."""
     colours, length = class_colours(segments), len(video.microseconds)
     with (
-        FrameReader(path, Timeline(video.microseconds, video.seek)) as reader,
+        FrameReader(path, Timeline.of(video)) as reader,
         replacing(out) as partial,
         av.open(f"file:{partial}", "w", format="mp4") as container,
         progress("Drawing the overlay", length, "frames") as advance,

@@ -1,0 +1,66 @@
+"""A new video, read as the run's cache read its videos."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+
+from tmask_cache.cache.choice import cache_paths
+from tmask_cache.cache.layout import Layout
+from tmask_cache.cache.videos import GreyRange, Video
+from tmask_cache.errors import CacheError, UserError, some
+from tmask_cache.extract.sources import identify, is_deep, with_range
+from tmask_cache.predict.settings import PredictSettings
+from tmask_cache.runs.record import Run
+from tmask_cache.system.progress import log
+from tmask_cache.video.decode import FrameReader
+from tmask_cache.video.grey import measure_range
+from tmask_cache.video.timeline import Timeline
+from tmask_cache.workspace import Workspace
+
+_FRAMES_MEASURED = 64
+
+
+def open_source(path: Path, run: Run, settings: PredictSettings, workspace: Workspace) -> Video:
+    video = identify(path.name, path, fps=settings.video_fps)
+    if video.outside_fps and settings.video_fps is None:
+        raise UserError(
+            f"{path} states no frame rate, so its seconds are unknown. Give the rate with --video-fps. If the run's "
+            f"clips were imported without a rate too, --video-fps {video.outside_fps:g} spaces the frames as theirs."
+        )
+    if not video.outside_fps and settings.video_fps:
+        log.info(f"{path} states its frame times, so --video-fps is not used.")
+    grey_range = _grey_range(path, video, run, settings.view, workspace) if is_deep(video) else None
+    return with_range(video, grey_range) if grey_range else video
+
+
+def _grey_range(path: Path, video: Video, run: Run, view: str | None, workspace: Workspace) -> GreyRange | None:
+    recorded = (run.cache_identity or {}).get("grey_ranges")
+    if recorded is None:
+        log.info("The run's cache used the whole 16-bit range, and so does this. For more contrast, extract and train.")
+        return None
+    ranges = _ranges_in_cache(run, workspace) | {name: (low, high) for name, (low, high) in recorded.items()}
+    if view is None and len(set(ranges.values())) == 1:
+        view = min(ranges)
+    if view in ranges:
+        log.info(f"16-bit values {ranges[view][0]:,} to {ranges[view][1]:,} become black to white, as in {view}.")
+        return ranges[view]
+    if ranges and view != "new":
+        raise UserError(
+            f"{path} has 16-bit frames, whose range depends on the camera. Give --view one of: {some(ranges, 20)}; "
+            "or --view new to measure the range on this video."
+        )
+    frames = np.unique(np.linspace(0, len(video.microseconds) - 1, _FRAMES_MEASURED).astype(int))
+    with FrameReader(path, Timeline.of(video)) as reader:
+        if measured := measure_range(reader.read(frames.tolist())):
+            log.info(f"16-bit values {measured[0]:,} to {measured[1]:,} become black to white, from this video.")
+    return measured
+
+
+def _ranges_in_cache(run: Run, workspace: Workspace) -> dict[str, GreyRange]:
+    """The cache may have gained views since the run was trained."""
+    for path in cache_paths(workspace):
+        with contextlib.suppress(CacheError):
+            if (layout := Layout.read(path)).identity.fingerprint == run.cache_fingerprint:
+                return {view: measured.grey_range for view, measured in layout.measured.items()}
+    return {}

@@ -42,7 +42,9 @@ def studied(_studied, tmp_path):
 
 
 def stored_files(world):
-    return sorted(path for path in world.workspace.rglob("*") if path.is_file() and path.stat().st_size)
+    """Without sources.json, which only saves time and is made anew wherever it fails its checksum."""
+    files = set(world.workspace.rglob("*")) - {world.workspace / "sources.json"}
+    return sorted(path for path in files if path.is_file() and path.stat().st_size)
 
 
 def test_damage_to_any_file_is_found_and_named(studied, tmp_path):

@@ -82,7 +82,7 @@ def _inherited_encoding(
     deepest_first = sorted(cached, key=lambda block: block or math.inf, reverse=True)
     # Another backbone must see the same part of the picture as the others, or their scores would not compare.
     fits = {layout.identity.fit for layout in existing}
-    fit = {"fit": fits.pop()} if len(fits) == 1 else {}
+    fit: dict[str, Any] = {"fit": fits.pop()} if len(fits) == 1 else {}
     return inherited.pop() if inherited else Encoding(**fit | given), layers or deepest_first or [None]
 
 

@@ -60,6 +60,5 @@ def _levels(low: int, high: int) -> np.ndarray:
 
 
 def _values(frame: av.VideoFrame) -> np.ndarray:
-    plane = frame.planes[0]
-    rows = np.frombuffer(plane, ">u2" if frame.format.is_big_endian else "<u2")
+    rows = np.frombuffer(bytes(frame.planes[0]), ">u2" if frame.format.is_big_endian else "<u2")
     return rows.reshape(frame.height, -1)[:, : frame.width]

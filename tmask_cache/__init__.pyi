@@ -8,9 +8,9 @@ from .commands.export import export_predictions as export_predictions
 from .commands.export import export_tokens as export_tokens
 from .commands.fit_threshold import fit_threshold as fit_threshold
 from .commands.info import workspace_info as workspace_info
+from .commands.list import list_stored as list_stored
 from .commands.paper import run_paper as run_paper
 from .commands.paper_settings import StudySettings as StudySettings
-from .commands.remove import list_stored as list_stored
 from .commands.remove import remove_stored as remove_stored
 from .commands.report import build_report as build_report
 from .commands.score_predictions import score_predictions as score_predictions

@@ -11,6 +11,10 @@ class CacheError(UserError):
     """Part of a token cache is absent or damaged."""
 
 
+class DamagedFile(UserError):
+    """A stored file is absent, or is not as it was written."""
+
+
 class VideoError(UserError):
     """One video cannot be read; the others can go on."""
 

@@ -11,6 +11,7 @@ from filelock import FileLock
 from typer.testing import CliRunner
 
 import tmask_cache as tc
+from tmask_cache.cache.shards import RowArray
 from tmask_cache.cache.writer import Writer
 from tmask_cache.cli.main import app
 
@@ -113,18 +114,26 @@ def test_a_cache_is_refused_while_a_dataset_or_its_copy_lives(world):
     assert tc.remove_stored(world.cache, world.workspace).bytes > 0 and kinds(world) == []
 
 
-def test_a_cache_is_refused_during_an_export(world, tmp_path, monkeypatch):
-    run, read, refusals = world.train(probe="linear", epochs=1), tc.TokenCache.read, []
+def test_a_cache_is_refused_during_training_scoring_and_export(world, tmp_path, monkeypatch):
+    run, read, refusals = world.train(probe="linear", epochs=1), RowArray.read, []
 
-    def reading(cache, *arguments, **options):
-        if not refusals:
-            refusals.append(world.cli("remove", cache.path, "--yes").stderr)
-        return read(cache, *arguments, **options)
+    def reading(array, shard, count, offsets, *rest):
+        if offsets and not refusals:
+            with pytest.raises(tc.UserError, match="is being read") as refusal:
+                tc.remove_stored(world.cache, world.workspace)
+            refusals.append(refusal.type)
+        return read(array, shard, count, offsets, *rest)
 
-    monkeypatch.setattr(tc.TokenCache, "read", reading)
-    for export in (partial(tc.export_tokens, pooled=True), partial(tc.export_embeddings, run)):
-        export(tmp_path / "out.h5", workspace=world.workspace)
-        assert "is being read" in refusals.pop()
+    monkeypatch.setattr(RowArray, "read", reading)
+    for work in (
+        partial(world.train, probe="attn", epochs=1),
+        partial(tc.evaluate_run, run),
+        partial(tc.export_tokens, tmp_path / "out.h5", workspace=world.workspace),
+        partial(tc.export_embeddings, run, tmp_path / "out.h5"),
+    ):
+        work()
+        assert refusals.pop()
+    tc.remove_stored(world.cache, world.workspace)
 
 
 def test_results_stand_for_what_they_stored(world):

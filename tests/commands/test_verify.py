@@ -112,6 +112,17 @@ def test_no_other_threshold_stands_in_for_a_damaged_one(world):
     assert latest().tau == last.tau
 
 
+def test_a_sweep_goes_on_beside_a_damaged_record_and_anothers_damaged_threshold(world):
+    pipeline = {"base": {"probe": "attn", "epochs": 1}, "grid": {"seed": [0, 1]}}
+    first = tc.run_sweep(pipeline, world.workspace).runs
+    zero(first[0].folder / "run.json")
+    zero(tc.fit_threshold(tc.ThresholdSettings(min_frames=20), world.workspace).record)
+    again = tc.run_sweep(pipeline, world.workspace).runs
+    assert [(run.folder, run.status) for run in again] == [(first[0].folder, "done"), (first[1].folder, "reused")]
+    zero(world.workspace / "thresholds" / f"{tc.load_run(first[0]).threshold}.json")
+    assert "threshold of these clips cannot be told" in world.cli("train-probe").stderr
+
+
 def test_a_picture_of_the_users_is_not_replaced_by_the_thresholds(world):
     picture = tc.fit_threshold(None, world.workspace).histogram
     Image.new("RGB", (960, 540)).save(picture)

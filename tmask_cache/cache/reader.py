@@ -45,7 +45,7 @@ class TokenCache:
         self._lock: _ReadLock | None = None
 
     def hold(self) -> Self:
-        """Make `remove` refuse the cache for as long as this object lives."""
+        """Make `remove` refuse the cache for as long as this object lives. The first `read` does so too."""
         self._lock = self._lock or _ReadLock(self.path)
         return self
 
@@ -103,7 +103,7 @@ class TokenCache:
 
         `direct` bypasses the system's file cache, which only slows the reading of data that it cannot keep.
         """
-        source = self.layout.arrays[array]
+        source = self.hold().layout.arrays[array]
         out = source.empty(len(rows)) if out is None else out
         targets = out.view(np.uint8).reshape(len(rows), source.row_bytes)
         checksums = self.index.entries[rows, 3 + list(self.layout.arrays).index(array)]

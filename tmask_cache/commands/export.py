@@ -77,7 +77,6 @@ def export_tokens(
     workspace, task = Workspace(workspace), task or Task()
     cache = choose_cache(workspace, choice or CacheChoice())
     path = destination(out, _HDF5, [cache.path], _is_our_hdf5, overwrite)
-    cache.hold()
     frames = {name: cache.frames(name) for name in videos or cache.videos}
     if views or parts or task.given():
         frames = _inside_clips(frames, cache, workspace, task, views, parts)
@@ -133,7 +132,6 @@ def export_embeddings(
     budget = Budget.measure(choose_device(compute.device), compute.memory_gb)
     model = load_model(found, budget.device)
     data = Present(run_workspace(found, workspace)).trained_on(found, cache, exclude_missing)
-    data.cache.hold()
     parts = [part.clips for part in (data.train, data.val, data.scored("test", found.identity.test_view))]
     rows, done = sum(map(len, parts)), 0
     about = {

@@ -35,9 +35,7 @@ def fit_threshold(
 ) -> Fitted:
     """Fit tau on a few training clips. Probes on the same cache and clips use it from now on."""
     settings, workspace = settings or ThresholdSettings(), Workspace(workspace)
-    data = Data(workspace, settings)
-    data.cache.hold()
-    threshold = fit(data, settings)
+    threshold = fit(Data(workspace, settings), settings)
     record = threshold.path(workspace)
     picture = destination(record.with_suffix(".png"), (".png",), [], _is_our_histogram, overwrite)
     draw_histogram(threshold, picture)

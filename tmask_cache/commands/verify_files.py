@@ -95,10 +95,7 @@ def _parse(run: Run, path: Path) -> None:
         if b"\0" in path.read_bytes() or "epoch" not in pyarrow.csv.read_csv(path).column_names:
             raise DamagedFile
     else:
-        try:
-            Record.read(path)
-        except UserError as error:
-            raise DamagedFile from error
+        Record.read(path)
 
 
 def _check_threshold(threshold: Threshold, record: Path, checked: Checked, repair: bool) -> None:

@@ -58,9 +58,7 @@ def threshold_paths(workspace: Workspace) -> list[Path]:
 def read_threshold(path: Path) -> Threshold:
     try:
         return Threshold.read(path)
-    except UserError as error:
-        if error.__cause__ is None:
-            raise  # It is of a later format.
+    except DamagedFile as error:
         removal = f"`{command_line('remove', path.stem)}`"
         options = (picture_note(path.with_suffix(".png")) or {}).get("options")
         remedy = f"`{command_line('fit-threshold', **options)}`, or {removal}" if options else removal
@@ -76,11 +74,6 @@ def stored_thresholds(workspace: Workspace) -> tuple[list[Threshold], dict[Path,
         except UserError as error:
             damaged[path] = str(error)
     return sorted(sound, key=lambda threshold: threshold.fitted), damaged
-
-
-def list_thresholds(workspace: Workspace) -> list[Threshold]:
-    """Oldest first."""
-    return sorted(map(read_threshold, threshold_paths(workspace)), key=lambda threshold: threshold.fitted)
 
 
 def threshold_name(cache_fingerprint: str, training_data: str, settings: ThresholdSettings) -> str:

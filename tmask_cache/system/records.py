@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from pydantic import BaseModel, ConfigDict
 
-from tmask_cache.errors import UserError
+from tmask_cache.errors import DamagedFile
 from tmask_cache.system.files import check_version, digest, write_json
 
 T = TypeVar("T")
@@ -65,4 +65,4 @@ class Record(Value):
                 raise ValueError("it fails its checksum")
             return cls.model_validate(content)
         except (ValueError, LookupError, TypeError) as error:
-            raise UserError(f"{path} is damaged. Delete it, and run the command that made it again.") from error
+            raise DamagedFile(f"{path} is damaged. Delete it, and run the command that made it again.") from error

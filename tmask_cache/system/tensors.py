@@ -9,12 +9,8 @@ import google_crc32c
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from tmask_cache.errors import UserError
+from tmask_cache.errors import DamagedFile
 from tmask_cache.system.files import digest, replacing
-
-
-class DamagedFile(UserError):
-    """A stored file is absent, or is not as it was written."""
 
 
 def _checksum(tensors: Mapping[str, Any], notes: Mapping[str, str]) -> str:

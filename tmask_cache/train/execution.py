@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from tmask_cache.errors import UserError
-from tmask_cache.runs.record import CHECKPOINT, CURVE, LOCK, WEIGHTS, Run, read_run, versions, write_curve
+from tmask_cache.runs.record import CHECKPOINT, CURVE, LOCK, RECORD, WEIGHTS, Run, read_run, versions, write_curve
 from tmask_cache.system.files import clear_partials
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import log
@@ -107,6 +107,8 @@ def _complete(plans: list[Plan], device: torch.device, memory_gb: float | None) 
 
 def _train(plans: list[Plan], budget: Budget) -> None:
     """Leaves each run with its weights and a record that has no scores yet."""
+    for record in (path for plan in plans if (path := plan.folder / RECORD).exists()):
+        log.info(f"{record} is damaged, so that run is trained again.")
     began, device = time.perf_counter(), budget.device
     models, lesson = plans[0].prepare(plans, budget)
     loading, learners = time.perf_counter() - began, []

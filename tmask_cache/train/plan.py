@@ -10,6 +10,7 @@ from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import RECORD, Run, read_run
 from tmask_cache.runs.scores import Tested
 from tmask_cache.system.memory import Budget
+from tmask_cache.system.tensors import DamagedFile
 from tmask_cache.train.learner import Learner, Recipe
 from tmask_cache.train.model import Model
 from tmask_cache.train.trainer import Lesson
@@ -27,7 +28,11 @@ class Plan(ABC):
     """A run that must be finished first."""
 
     def trained(self) -> Run | None:
-        return read_run(self.folder) if (self.folder / RECORD).exists() else None
+        """A run whose record is damaged is of no use, so it is trained again."""
+        try:
+            return read_run(self.folder) if (self.folder / RECORD).exists() else None
+        except DamagedFile:
+            return None
 
     def finished(self) -> Run | None:
         """The run, if it has been trained and has been scored on the test clips as they are now."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.train.trainer import Lesson
 
 _CLIPS_FOR_RMS = 4
+# Weak, since clips that stay alive keep their cache from being removed.
+_SHAPES: WeakKeyDictionary[Data, Shape] = WeakKeyDictionary()
 
 
 class ProbePlan(Plan):
@@ -50,7 +53,9 @@ class ProbePlan(Plan):
 
     @cached_property
     def _shape(self) -> Shape:
-        return data_shape(self.data)
+        if self.data not in _SHAPES:
+            _SHAPES[self.data] = data_shape(self.data)
+        return _SHAPES[self.data]
 
     def model(self) -> Model:
         s = self.identity
@@ -96,7 +101,6 @@ class ProbePlan(Plan):
         score_runs(runs, [load_probe(run, budget.device) for run in runs], self.data, self.test, budget)
 
 
-@lru_cache(maxsize=1)
 def data_shape(data: Data) -> Shape:
     clips = np.linspace(0, len(data.train.clips) - 1, _CLIPS_FOR_RMS).astype(int)
     rms = np.mean([np.square(tokens.numpy(), dtype=np.float64).mean() for tokens in middle_windows(data, clips)]) ** 0.5

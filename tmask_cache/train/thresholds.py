@@ -9,9 +9,8 @@ from tmask_cache.cache.quantise import dequantise
 from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.clips import Data
 from tmask_cache.errors import UserError
-from tmask_cache.runs.thresholds import Convergence, Threshold, list_thresholds
+from tmask_cache.runs.thresholds import Convergence, Threshold, latest_threshold, threshold_name
 from tmask_cache.settings import ThresholdSettings
-from tmask_cache.system.files import digest
 from tmask_cache.system.progress import log, progress
 from tmask_cache.tmask.distance import token_distances
 from tmask_cache.tmask.masks import masked_share, temporal_mask
@@ -71,9 +70,7 @@ def fit(data: Data, settings: ThresholdSettings) -> Threshold:
     resolved = settings.changed(**data.settings.model_dump()).model_dump(mode="json")
     bin_width = max(float(np.quantile(values, 0.999)), 1.2 * tau) / HISTOGRAM_BINS
     return Threshold(
-        name=digest(
-            [data.cache.identity.fingerprint, data.threshold_digest, settings.videos, settings.seed, settings.delta]
-        ),
+        name=threshold_name(data.cache.identity.fingerprint, data.threshold_digest, settings),
         cache_fingerprint=data.cache.identity.fingerprint,
         training_data=data.threshold_digest,
         settings=resolved,
@@ -89,12 +86,8 @@ def fit(data: Data, settings: ThresholdSettings) -> Threshold:
 
 def current_threshold(data: Data, save: bool = True) -> Threshold:
     """The latest threshold that was fitted on these clips in this cache; else one is fitted now."""
-    for threshold in reversed(list_thresholds(data.workspace)):
-        if (threshold.cache_fingerprint, threshold.training_data) == (
-            data.cache.identity.fingerprint,
-            data.threshold_digest,
-        ):
-            return threshold
+    if latest := latest_threshold(data.workspace, data.cache.identity.fingerprint, data.threshold_digest):
+        return latest
     log.info("No threshold matches this cache, sampling, split and training view. Fitting one.")
     threshold = fit(data, ThresholdSettings())
     if save:

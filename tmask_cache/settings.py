@@ -99,7 +99,7 @@ class Sampling(Settings):
         return Sampling(sampling=self.sampling, frames=self.frames, **rate)
 
     def options(self) -> str:
-        rate = f" --fps {self.fps:g}" if self.sampling == "window" else ""
+        rate = f" --fps {self.fps}".removesuffix(".0") if self.sampling == "window" else ""
         return f"--sampling {self.sampling} --frames {self.frames}{rate}"
 
 

@@ -14,6 +14,7 @@ from tmask_cache.runs.predictions import Results, vector_column, vectors
 from tmask_cache.runs.record import Run, load_run, run_workspace
 from tmask_cache.runs.scores import Tested, part_of
 from tmask_cache.settings import PARTS, Compute
+from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import PathLike
 
 _FEWEST_CLIPS_TO_CENTRE = 3
@@ -65,7 +66,9 @@ def centred_results(run: PathLike, workspace: PathLike | None = None) -> Results
     """
     found = load_run(run, workspace)
     if found.test is None:
-        raise UserError(f"The run {found.name} has no test scores to centre. Run `tmask-cache evaluate` on it first.")
+        raise UserError(
+            f"The run {found.name} has no test scores to centre. Run `{command_line('evaluate', found.folder)}`."
+        )
     Present(run_workspace(found, workspace)).require(found)
     if few := [view for view, scores in found.test.views.items() if scores.clips < _FEWEST_CLIPS_TO_CENTRE]:
         raise UserError(

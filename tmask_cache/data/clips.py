@@ -110,7 +110,7 @@ class Data(Selection):
         """The training clips, with the rows of their first `count` variants."""
         clips = self.train.clips.with_variants(self.cache, count, flip)
         if (clips.rows < 0).any():
-            command = self._extract_command(self.train_views) + f" --augment {count}" + " --flip" * flip
+            command = self.extract_command(self.train_views) + f" --augment {count}" + " --flip" * flip
             raise NotExtracted(f"The cache lacks {count} augmented variants of the training clips. Run `{command}`.")
         return clips
 
@@ -140,7 +140,7 @@ class Data(Selection):
                     f"{missing:,} of {annotated:,} {part} clips of {view} are not in the cache {self.cache.path.name}"
                     f" (videos: {some(self._lacking(table, clips, usable | too_short, view), 3)}). "
                     + "".join(f"{cause}. " for cause in causes[:1])
-                    + f"Run `{self._extract_command([view])}`, or leave them out with --exclude-missing."
+                    + f"Run `{self.extract_command([view])}`, or leave them out with --exclude-missing."
                 )
             elif annotated:
                 left_out[view] = LeftOut(
@@ -164,7 +164,7 @@ class Data(Selection):
         )
         return list(wanted - have)
 
-    def _extract_command(self, views: Sequence[str]) -> str:
+    def extract_command(self, views: Sequence[str]) -> str:
         words = ["--cache", self.cache.path.name, *(word for view in views for word in ("--view", view))]
         if (self.task, self.split) != self.manifest.resolve(None, None):
             words += ["--task", self.task, "--split", str(self.split)]

@@ -58,10 +58,9 @@ def calibrate_run(
         )
     plan = CalibrationPlan(start, settings, device)
     if start.plan and settings.augment is None and not plan.variants:
-        log.info(
-            "The augmented branch is off. It needs variants from `tmask-cache extract --augment N`, "
-            "and --flip here if they were extracted with it."
-        )
+        data = start.plan.data
+        command = f"{data.extract_command(data.train_views)} --part train --augment 1" + " --flip" * settings.flip
+        log.info(f"The augmented branch is off. It needs variants, as from `{command}`.")
     calibrated = execute_one(plan, device, compute.memory_gb)
     if settings.mine_every and (calibrated.best_epoch or 0) < settings.mine_every:
         log.info(

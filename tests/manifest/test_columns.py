@@ -28,6 +28,8 @@ def one_clip(folder, headers, cells, **options):
         ("start_seconds,Duration", "61,0:00:22.5"),
         ("start_seconds,end_seconds", "61,0:01:23.5"),
         ("clip_start_sec,start_ms,time_end_s", "61,61000,83.5"),
+        ("start_s,end_s,duration_s", "61,83.5,600"),
+        ("Start (mm:ss),End (mm:ss)", "1:01,1:23.5"),
         ("start_frame,end_frame,start_s,end_s,video_length", ",,61,83.5,600"),
     ],
 )
@@ -53,11 +55,18 @@ def test_a_length_in_frames_is_added_to_the_start(tmp_path, headers):
         ("length", "3", "ignore=length"),
         ("Time (s)", "3", "point event"),
         ("start_s,end_s", "3,3", "point event"),
-        ("start_s,end_s,duration_s", "1,3,5", "agrees with column 'end_s'"),
+        ("start_s,end_s,duration_s", "2,5,1", "agrees with column 'end_s'"),
         ("start_s,duration_frames", "1,30", "unit of the start"),
         ("start,end", "0:00:01:12,0:00:03:00", "count of frames"),
         ("start,end", "0:00:01,0:00:61", "row 2, column 'end'"),
         ("start_ms,end_ms", "500,1.500", "may separate thousands"),
+        ("starts,ends", "10,30", "'starts': its unit is unclear"),
+        ("Started,Ended", "10,30", "start_seconds=Started --column end_seconds=Ended"),
+        ("Start (mm:ss),End (mm:ss)", "1.30,2.15", "its unit is unclear"),
+        ("start_s,bis", "1,3", "--column end_seconds=bis"),
+        ("start_s,duration_s,end", "1,600,3", "--column end_seconds=end"),
+        ("participants", "7", "--column subject=participants"),
+        ("subject,user", ",7", "--column subject=user"),
         ("camera_position", "left", "--column view=camera_position"),
         ("UserID", "7", "--column subject=UserID"),
     ],
@@ -67,6 +76,21 @@ def test_a_doubtful_column_is_refused_until_an_option_settles_it(tmp_path, heade
         one_clip(tmp_path, headers, cells)
     ignored = one_clip(tmp_path, headers, cells, columns={"ignore": headers.split(",")})
     assert timed(ignored) == [("a.mp4", "x", None, None)]
+
+
+def test_numbers_that_tell_a_videos_rows_apart_are_not_ignored_under_any_header(tmp_path):
+    head = "video,label,part,{}\na.mp4,x,train,{}\na.mp4,y,train,{}\n"
+    for cells in (("inicio,fin", "1,3", "6,8"), ("tramo", "1-3", "6-8")):
+        with pytest.raises(UserError, match=f"start_seconds={cells[0][:5]}"):
+            imported(tmp_path, head.format(*cells))
+    assert len(imported(tmp_path, head.format("id,height,width", "1,480,640", "2,480,640")).table) == 2
+    with pytest.raises(UserError, match=r"row 3.*unit of the start"):
+        imported(tmp_path, head.format("start_s,end_s,duration_frames", "1,3,", "6,,20"))
+
+
+def test_an_empty_column_does_not_hide_a_filled_one(tmp_path):
+    manifest = one_clip(tmp_path, "view,camera,subject,driver", ",rear,,ana")
+    assert rows(manifest.table, "view", "subject") == [("rear", "ana")]
 
 
 def test_the_suggested_options_run_as_printed(tmp_path):
@@ -93,6 +117,7 @@ def test_any_column_can_be_named_and_an_error_lists_those_found(tmp_path):
 
 def test_the_camera_and_the_person_are_read_under_other_names(tmp_path):
     manifest = one_clip(tmp_path, "Camera View,Driver ID,focal_length,comment(s)", "rear,7,35,fine")
+    assert one_clip(tmp_path, "patient_age,sub_action", "40,reach").table["subject"].null_count
     assert rows(manifest.table, "view", "subject") == [("rear", "7")]
     assert "ignored the columns 'focal_length', 'comment(s)'" in said(manifest)
 
@@ -107,6 +132,7 @@ def test_the_rate_is_given_or_stated_and_never_assumed(tmp_path):
     assert one_clip(tmp_path, "remark", "").video_fps is None
     assert one_clip(tmp_path, "FPS", "29.97").video_fps == 29.97
     assert one_clip(tmp_path, "FPS", "29.97", video_fps=15).video_fps == 15
+    assert imported(tmp_path, "video,label,fps\na,x,30\nb,x,\n").video_fps is None
     with pytest.raises(UserError, match="--video-fps is nan"):
         one_clip(tmp_path, "FPS", "", video_fps=float("nan"))
 

@@ -63,6 +63,29 @@ def test_a_person_keeps_the_part_when_the_videos_are_renamed(tmp_path):
     assert set(rows(before.table, "subject", "part")) < set(rows(after.table, "subject", "part"))
 
 
+@pytest.mark.parametrize("folds", [None, 3])
+@pytest.mark.parametrize("moved", ["films/{0}/{1}.mkv,{0}", "new {0}/{0}{1}.mp4,new {0}"])
+def test_videos_keep_their_parts_in_another_folder(tmp_path, moved, folds):
+    def table(row, count):
+        return "\n".join(["video,label", *(row.format(label, n) for n in range(count) for label in "ab")])
+
+    before = imported(tmp_path, table("{0}/" + moved.split("/")[-1].split(".")[0] + ".mp4,{0}", 15), folds=folds)
+    after = imported(tmp_path, table(moved, 17), folds=folds)
+    for split in range(folds or 1):
+        assert after.select("default", split)["part"][:30].equals(before.select("default", split)["part"])
+
+
+def test_removing_every_test_person_names_the_way_to_new_ones(tmp_path):
+    tested = imported(tmp_path, people(range(6))).select("default", 0, parts=["test"])["subject"].to_pylist()
+    assert "Another --seed" in said(imported(tmp_path, people(n for n in range(6) if f"p{n}" not in tested)))
+
+
+def test_a_person_named_in_a_videos_first_row_only_stays_in_one_part(tmp_path):
+    lines = [f"{n}.mp4,x,{f'p{n // 2}' * (start == 0)},{start},{start + 1}" for n in range(20) for start in range(3)]
+    manifest = imported(tmp_path, "\n".join(["video,label,subject,start_s,end_s", *lines]))
+    assert len({(int(video[:-4]) // 2, part) for video, part in rows(manifest.table, "video", "part")}) == 10
+
+
 def test_a_new_subject_column_ends_the_leak_and_says_so(tmp_path):
     imported(tmp_path, people(range(10), "video,label,remark"))
     manifest = imported(tmp_path, people(range(10)))

@@ -26,13 +26,15 @@ ALIASES = {
 IGNORE = "ignore"
 # For each column whose loss would leak, what it names and the words that hint at it.
 _HINTS = {
-    "view": ("camera", "cam|camera|view|viewpoint|angle|sensor|perspective"),
+    "view": ("camera", "[ck]am|[ck]amera|webcam|view|viewpoint|angle|sensor|device|perspective"),
     "subject": (
         "person",
-        "subject|subj|person|participant|pid|actor|driver|user|performer|patient|speaker|signer|player|worker|student"
-        "|child|infant|volunteer|individual|animal",
+        "subject|subj|^sub(?= id$|$)|person|participant|pid|actor|driver|user|performer|patient|speaker"
+        "|signer|player|worker|student|child|infant|volunteer|individual|animal|mouse|rat|athlete|operator|surgeon",
     ),
 }
+# `userId` names a person, and `user age` does not.
+_NAMING = r"(s|id|name|no|num|number)?\b(?! (age|sex|gender|height|weight|comments?|notes?|count|fps)$)"
 
 Columns = Mapping[str, str | Sequence[str]]
 """From our name for a column to its header, and from `ignore` to one header or several."""
@@ -67,7 +69,7 @@ def refuse_misspelt(sheet: Sheet, free: Sequence[str], absent: Sequence[str]) ->
 def refuse_unread_groups(sheet: Sheet, free: Sequence[str], absent: Sequence[str]) -> None:
     for name, (what, words) in _HINTS.items():
         for header in free if name in absent else ():
-            if re.search(rf"\b({words})(id|name|no)?\b", header_words(header)) and sheet.looks_like(header, "."):
+            if re.search(rf"\b({words}){_NAMING}", header_words(header)) and sheet.looks_like(header, "."):
                 raise UserError(
                     f"{sheet.header_row}, column {header!r}: it may name the {what}, and without that one moment can "
                     f"be both trained on and tested. Give {column_option(name, header)}, or "

@@ -57,15 +57,17 @@ class Sheet:
         """Where a user finds the headers."""
         return f"{self.path}, row {len(self.titles) + 1}" if self.rows[0] > 1 else str(self.path)
 
-    def find(self, *names: str) -> str | None:
-        """The header of the first of these columns that is present, in any case and spacing."""
+    def find(self, *names: str, filled: bool = False) -> str | None:
+        """The header of the first of these columns, in any case and spacing. `filled` prefers one that has values."""
+        empty = None
         for name in names:
             found = [header for header in self.columns if header_key(header) == header_key(name)]
             if len(found) > 1:
                 raise UserError(f"{self.header_row}: two columns are headed {name!r}. Remove or rename one.")
-            if found:
+            if found and (not filled or self.looks_like(found[0], ".")):
                 return found[0]
-        return None
+            empty = empty or next(iter(found), None)
+        return empty
 
     def named(self, headers: Mapping[str, str]) -> Self:
         """These columns alone, under our names."""

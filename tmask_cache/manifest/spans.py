@@ -13,28 +13,28 @@ from tmask_cache.manifest.clips import flags
 from tmask_cache.manifest.columns import column_option, header_words
 from tmask_cache.manifest.sheet import Sheet, header_key
 
+# ELAN heads its columns in the language of its menus.
 _EDGES = {
-    "start": "start|begin|beginning|onset|from",
-    "end": "end|stop|finish|to|offset",
-    "duration": "duration|dur|length",
+    "start": "start|begin|beginning|onset|from|anfangszeit|tempsdedépart",
+    "end": "end|stop|finish|to|offset|endzeit|tempsdefin",
+    "duration": "duration|dur|length|dauer|durée",
 }
-_UNITS = {
-    "frame": "frames?",
-    "seconds": "s|secs?|seconds?|ssmsec|hhmmssms|hhmmss|mmss",
-    "ms": "ms|msecs?|millis|milliseconds?",
-}
+_UNITS = {"frame": "frames?", "seconds": "s|secs?|seconds?|ssmsec", "ms": "ms|msecs?|millis|milliseconds?"}
 SPAN_NAMES = tuple(f"{edge}_{unit}" for edge in _EDGES for unit in _UNITS)
-_FILLER = "(?:time|timestamp|timecode|t|clip|segment|action|event|in|at|no|number|idx|index){0,3}"
+# A clock's format is no unit: under mm:ss, 1.30 is not 1.3 seconds.
+_FILLER = "(?:(?:hh)?mmss(?:ms)?|time|timestamp|timecode|t|clip|segment|action|event|in|at|no|number|idx|index){0,3}"
 _UNIT = "|".join(_UNITS.values())
 _PLAIN = re.compile(
     f"{_FILLER}(?P<before>{_UNIT})?{_FILLER}(?P<edge>{'|'.join(_EDGES.values())}){_FILLER}(?P<after>{_UNIT})?{_FILLER}"
 )
 _FRAME_COUNT = re.compile("(n|nb|num|numberof)frames|framecount")
 _HINTS = re.compile(
-    rf"\b(start|begin|onset|end|stop|offset|finish|duration|dur|length|len)\b|\b({_UNIT})$"
-    r"|^((first|last|total) ?frames?|t ?([0-2]|min|max)|(in|out)( ?point)?|time ?(stamp|code|range)?s?|span|interval)$"
+    rf"\b((start|begin|onset|end|stop|offset|finish)(s|f|t|p?ed|[np]?ing)?|until|duration|dur|length|len)\b|\b({_UNIT})$"
+    r"|^((first|last|total) ?frames?|(t|frame) ?([0-2]|min|max)|(in|out)( ?point)?|time ?(stamp|code|range)?s?)$"
+    "|^(span|interval)$"
 )
 _CLOCK = "^[0-9]+:[0-9]+"
+_NUMBERS = r"^[\[(]?[0-9][-0-9.,:; ]*[\])]?$"
 _THOUSANDS = "^[1-9][0-9]{0,2}[.,][0-9]{3}$"
 POINT_EVENTS = "A point event has no length and so is no clip: give it a start and an end, or remove it"
 
@@ -55,6 +55,8 @@ def bound_of(header: str) -> Bound | None:
         return None
     edge = next(edge for edge, words in _EDGES.items() if re.fullmatch(words, found["edge"]))
     typed = found["before"] or found["after"] or ""
+    if typed == "s" and "s" not in header_words(header).split():  # `starts` is a plural.
+        typed = ""
     return Bound(edge, next((unit for unit, words in _UNITS.items() if re.fullmatch(words, typed)), None))
 
 
@@ -75,13 +77,17 @@ def plain_bounds(sheet: Sheet, given: Mapping[str, str], free: Sequence[str]) ->
     return bounds
 
 
-def settle_bounds(sheet: Sheet, bounds: dict[str, Bound], free: Sequence[str]) -> dict[str, Bound]:
+def settle_bounds(sheet: Sheet, bounds: dict[str, Bound], free: Sequence[str], video: str) -> dict[str, Bound]:
     """While a start or an end is lacking, no `free` column that may hold it is passed over."""
     bounds = {header: bound for header, bound in bounds.items() if sheet.looks_like(header, ".")}
     units = {bound.edge: bound.unit for bound in bounds.values()}
-    if "start" in units and len(units) > 1:
+    if "start" in units and "end" in units:
         return bounds
     unclear = [header for header in free if _may_be_bound(sheet, header)]
+    if "start" in units and "duration" in units:  # The length may be the video's, if another column gives the end.
+        unclear = [header for header in unclear if _likely_edge(header, 0) == "end" and "offset" not in header.lower()]
+    elif not unclear:
+        unclear = _unnamed_bounds(sheet, free, video, "start" in units)
     if not unclear:
         return bounds
     # Beside a start in frames, a duration is as often in seconds.
@@ -106,6 +112,17 @@ def _may_be_bound(sheet: Sheet, header: str) -> bool:
     return sheet.looks_like(header, "[0-9]" if hinted else f"{_CLOCK}[0-9:.,]*$")
 
 
+def _unnamed_bounds(sheet: Sheet, free: Sequence[str], video: str, started: bool) -> list[str]:
+    """Numbers under any header, in any language: beside a start, or where they alone tell a video's rows apart."""
+    numeric = [header for header in free if sheet.looks_like(header, _NUMBERS)]
+    if started or not numeric:
+        return numeric
+    table, videos = pa.table(sheet.columns), len(pc.unique(sheet.columns[video]))
+    varying = [header for header in numeric if len(table.group_by([video, header]).aggregate([])) > videos]
+    # One number alone is as likely to count the rows.
+    return varying if len(varying) > 1 else [name for name in varying if sheet.looks_like(name, r"[0-9]([-; ]|, )")]
+
+
 def _likely_edge(header: str, place: int) -> str:
     words = header_words(header)
     if re.search(r"\b(total|len)\b", words):
@@ -124,11 +141,14 @@ def read_spans(sheet: Sheet, bounds: Mapping[str, Bound], notes: list[str]) -> d
         unit, found = "frame" if unit == "frame" else "seconds", values[header]
         sheet.refuse(header, pc.less(found, 0), "0 or more")
         if edge == "duration":
-            start = spans.get(f"start_{unit}")
+            start, end = spans.get(f"start_{unit}"), spans.get(f"end_{unit}")
             if start is None and any(name.startswith("start") for name in spans):
-                if not any(name.startswith("end") for name in spans):
-                    sheet.refuse(header, found.is_valid(), "a length in the unit of the start, frames or time")
+                ends = [flags(values.is_valid()) for name, values in spans.items() if name.startswith("end")]
+                unended = flags(found.is_valid()) & ~np.any(ends, axis=0)
+                sheet.refuse(header, unended, "a length in the unit of the start, frames or time")
                 continue
+            if start is not None and end is not None and flags(pc.less_equal(end, found)).all():
+                continue  # The whole video's length.
             edge, found = "end", found if start is None else pc.round(pc.add(start.fill_null(0), found), 9)
         name = f"{edge}_{unit}"
         if name in spans:

@@ -1,5 +1,6 @@
 """Seeded parts and folds for clips that come without them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -103,22 +104,26 @@ def _earlier_parts(
     """[splits, groups]: each group's earlier part, or _NEW; and notes."""
     if earlier is None:
         return np.full((splits, len(groups)), _NEW), []
-    split_of, part_of = earlier["split"].to_numpy(), pc.index_in(earlier["part"], pa.array(PARTS)).to_numpy()
-    # One bit for each part that a group was in. Its clips say best; failing those, its person, event or video.
+    # One bit for each part that a group was in. Its clips say best; failing those, its person, event or video; and
+    # failing that, the name of a file that has gone, since it may have moved to another folder.
     was_in = np.zeros((splits, len(groups)), np.uint8)
-    for key in (CLIP_KEY, [groups.unit]):
-        unknown = (was_in.max(0) == 0)[groups.of_clip] & flags(clips[key[0]].is_valid())
-        if unknown.any():
-            old, new = row_ids(earlier, clips.filter(unknown), key)
+    gone = earlier.filter(pc.invert(pc.is_in(earlier["video"], clips["video"].combine_chunks())))
+    for known, key in ((earlier, CLIP_KEY), (earlier, [groups.unit]), (gone, ["name", "label"]), (gone, ["name"])):
+        unknown = (was_in.max(0) == 0)[groups.of_clip]
+        if key[0] == groups.unit:
+            unknown &= flags(clips[groups.unit].is_valid())
+        if unknown.any() and len(known):
+            old, new = row_ids(_with_names(known, key), _with_names(clips.filter(unknown), key), key)
             bits = np.zeros((splits, max(old.max(), new.max()) + 1), np.uint8)
-            np.bitwise_or.at(bits, (split_of, old), (1 << part_of).astype(np.uint8))
+            part_of = pc.index_in(known["part"], pa.array(PARTS)).to_numpy()
+            np.bitwise_or.at(bits, (known["split"].to_numpy(), old), (1 << part_of).astype(np.uint8))
             for split in range(splits):
                 np.bitwise_or.at(was_in[split], groups.of_clip[unknown], bits[split, new])
     parts = np.select([was_in == 1 << part for part in range(len(PARTS))], range(len(PARTS)), _NEW)
     torn = was_in.any(0) & (parts == _NEW).any(0)
     parts[:, torn] = _NEW
     notes = []
-    if 0 < (new_clips := (parts[0] == _NEW)[groups.of_clip].sum()) < len(clips):
+    if (new_clips := (parts[0] == _NEW)[groups.of_clip].sum()) < len(clips) and (new_clips or _TEST not in parts):
         notes.append(
             f"{len(clips) - new_clips:,} clips keep the parts of the earlier import, and {new_clips:,} were placed "
             "around them. Another --seed draws all of them anew."
@@ -129,6 +134,13 @@ def _earlier_parts(
     return parts, notes
 
 
+def _with_names(clips: pa.Table, key: Sequence[str]) -> pa.Table:
+    """With each video's `name`, which has no folder and no suffix, if the key needs it."""
+    if "name" not in key:
+        return clips
+    return clips.append_column("name", pc.replace_substring_regex(clips["video"], r"^.*/|\.[^./]*$", ""))
+
+
 def _group(clips: pa.Table, files: np.ndarray) -> _Groups:
     # Slow to import, and only clips without parts need it.
     from scipy.sparse import coo_array
@@ -137,6 +149,11 @@ def _group(clips: pa.Table, files: np.ndarray) -> _Groups:
     subjects, events = codes(clips["subject"]), codes(clips["event"])
     if subjects.max() < 1:  # One person cannot be split by subject.
         subjects = np.full_like(subjects, -1)
+    # Tables often name a video's one person in its first row only.
+    named = np.full((2, files.max() + 1), [[len(clips)], [-1]])
+    np.minimum.at(named[0], files[subjects >= 0], subjects[subjects >= 0])
+    np.maximum.at(named[1], files, subjects)
+    subjects = np.where((named[0] == named[1])[files], named[1, files], subjects)
     unit = "subject" if subjects.max() >= 0 else "event" if events.max() >= 0 else "video"
 
     # A graph whose nodes are subjects, events and videos: each clip sits on the first of these that it has.
@@ -281,7 +298,8 @@ def _describe(clips: pa.Table, unit: str, seed: int, folds: int | None) -> list[
         if unit == "subject":
             notes[0] += f" Test subjects: {some(distinct(rows['test'])) or 'none named'}."
     if unit != "video" and clips[unit].null_count:
-        notes.append(f"{clips[unit].null_count:,} clips name no {unit}, and were split as if each had its own.")
+        instead = "with their video's one subject, or else by video" if unit == "subject" else "by video"
+        notes.append(f"{clips[unit].null_count:,} clips name no {unit}, and were split {instead}.")
     if unit == "video" and len(distinct(clips["view"])) > 1:
         notes.append(
             "With no subject or event column, one moment may be in train on one camera and in test on another."

@@ -36,7 +36,8 @@ def test_every_kind_of_table_gives_the_manifest_of_its_csv(tmp_path, table):
 
 def test_time_spans_are_seconds(tmp_path):
     clip = {"video": "a.mp4", "label": "x", "part": "train", "start": timedelta(seconds=1.5), "end": timedelta(hours=1)}
-    store_manifest([clip], tmp_path)
+    store_manifest([clip | {"fps": 12.5}], tmp_path)
+    assert stored(tmp_path).video_fps == 12.5
     assert timed(stored(tmp_path)) == [("a.mp4", "x", 1.5, 3600)]
 
 

@@ -49,6 +49,9 @@ def test_hmdb51s_numbers_are_parts(tmp_path):
         ("a.mp4 wave 300\nb.mp4 wave 212\n", "lengths"),
         ("a 12\nb 12\n", "lengths"),
         ("a.mp4 12.5\nb.mp4 3.25\n", "times"),
+        ("a.mp4 300 wave\nb.mp4 212 wave\n", "lengths"),
+        ("a.mp4 1-3 wave\nb.mp4 2-4 wave\n", "times"),
+        ("a.mp4 wave train\nb.mp4 wave test\n", "parts"),
         ("a.mp4 train\nb.mp4 test\n", "parts"),
     ],
 )
@@ -94,7 +97,8 @@ Rearview_user_id_{0}_3,Rear View,Distracted,0:00:02,0:00:03,Class 1,None
 
 def test_ai_citys_cameras_share_their_drivers_and_moments(tmp_path):
     for user in (11, 12):
-        write(tmp_path / f"A1/user_id_{user}/user_id_{user}.csv", AI_CITY.format(user))
+        table = AI_CITY.format(user).replace("12_3,Rear View", "12_3,")
+        write(tmp_path / f"A1/user_id_{user}/user_id_{user}.csv", table)
     videos = [f"user_id_{n}/{view}_user_id_{n}_NoAudio_3.MP4" for n in (11, 12) for view in ("Dashboard", "Rear_view")]
     manifest = imported_file(tmp_path / "A1", videos=[f"A1/{video}" for video in videos])
     assert timed(manifest)[:4] == [
@@ -103,7 +107,7 @@ def test_ai_citys_cameras_share_their_drivers_and_moments(tmp_path):
         (videos[1], "Class 1", 2, 3),
         (videos[1], "Class 2", 6, 8),
     ]
-    assert manifest.views == ["Dashboard", "Rear_view"]
+    assert manifest.table["view"].to_pylist() == ["Dashboard", "Dashboard", "Rear_view", "Rear_view"] * 2
     assert len(set(rows(manifest.table, "event", "part"))) == 4
     assert sorted(part for _, part in set(rows(manifest.table, "subject", "part"))) == ["test", "train"]
     assert "left out 1 rows without a class or a length: 4." in said(manifest)
@@ -135,7 +139,7 @@ def test_dmds_frames_are_shifted_for_each_camera(tmp_path):
         streams = {
             f"{view}_camera": {
                 "uri": f"{stem}_{view}.mp4",
-                "stream_properties": {"total_frames": 100, "sync": {"frame_shift": shift}},
+                "stream_properties": {"total_frames": 100 * (view != "face"), "sync": {"frame_shift": shift}},
             }
             for view, shift in (("face", 0), ("body", -10), ("hands", 5))
         }

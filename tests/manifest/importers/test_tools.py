@@ -37,6 +37,10 @@ HEADERLESS = (
     "acts\t\t00:00:01.000\t1.0\t00:00:03.000\t3.0\t00:00:02.000\t2.0\treach\n"
     "acts\t\t00:00:06.000\t6.0\t00:00:08.500\t8.5\t00:00:02.500\t2.5\tdrink\n"
 )
+FRENCH = (
+    "Temps de départ - ss.msec\ttemps de fin - ss.msec\tDurée - ss.msec\tgestes\tFichier\n"
+    "1.0\t3.0\t2.0\treach\ta.eaf\n6.0\t8.5\t2.5\tdrink\ta.eaf\n"
+)
 TIERS = (
     "Begin Time - msec\tBegin Time - PAL\tEnd Time - msec\tEnd Time - PAL\tacts\thands\tFile\tFile Path\n"
     "1000\t00:00:01:00\t3000\t00:00:03:00\treach\tleft\ta.eaf\t/x/a.eaf\n"
@@ -60,8 +64,12 @@ TIERS = (
         ("a.txt", HEADERLESS + HEADERLESS.replace("acts", "other"), {"columns": {"label": "acts"}}),
         ("e.txt", LINK + "Begin Time - ss.msec\tEnd Time - ss.msec\tacts\n1.0\t3.0\treach\n6.0\t8.5\tdrink\n", {}),
         ("e.txt", TIERS, {"columns": {"label": "acts"}}),
+        ("e.csv", AGGREGATED.replace("2.500,C:/x/a.mp4", "2.500,Not found"), {}),
+        ("e.txt", FRENCH, {}),
+        ("a.txt", "Anfangszeit - msec\tEndzeit - msec\tEvent\n1000\t3000\treach\n6000\t8500\tdrink\n", {}),
+        ("e.txt", TIERS.replace("hands", "Driver"), {"columns": {"label": "acts", "ignore": "Driver"}}),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_boris_and_elan_give_spans_of_the_videos_at_hand(tmp_path, name, text, options):
     manifest = imported_file(tmp_path / name, text, VIDEOS, **options)
@@ -79,12 +87,18 @@ def test_boris_and_elan_give_spans_of_the_videos_at_hand(tmp_path, name, text, o
         (AGGREGATED.replace("2.000,C:/x/a.mp4", "2.000,NA"), "Live observations"),
         (TIERS, "several labels at once: 'acts', 'hands'.*--column label=acts"),
         (LINK.replace("offset: 0", "offset: 40") + HEADERLESS, "offset of 40 ms"),
+        (TIERS.replace("acts\thands", "action\tDriver"), "--column ignore=Driver or --column subject=Driver"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_gives_no_clip_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         imported_file(tmp_path / "e.txt", text, VIDEOS)
+
+
+def test_a_number_as_elans_annotation_is_no_duration(tmp_path):
+    manifest = imported_file(tmp_path / "e.txt", "acts\t\t1000\t3000\t2\ta.eaf\nacts\t\t4000\t5000\t1\tb.eaf\n", VIDEOS)
+    assert timed(manifest) == [("films/a.mp4", "2", 1, 3), ("films/b.mp4", "1", 4, 5)]
 
 
 def test_behaviours_that_overlap_are_stated(tmp_path):

@@ -40,7 +40,9 @@ def read(sheet: Sheet) -> Annotations | None:
     sheet = sheet.take(~faulty)
 
     labels = [re.sub(r"(?i)^class\s*", "Class ", label) for label in sheet.cells(columns["label"])]
-    views = [_VIEWS.get(view[:4].lower(), view) for view in sheet.cells(columns["view"])]
+    # Where the camera's cell is wrong or left blank, the file's name still tells.
+    cameras = zip(sheet.cells(columns["video"]), sheet.cells(columns["view"]), strict=True)
+    views = [_VIEWS.get(video[:4].lower()) or _VIEWS.get(view[:4].lower(), view) for video, view in cameras]
     subjects, events = [], []
     seen: Counter[tuple[str, str]] = Counter()
     rows = zip(sheet.cells(columns["video"]), labels, sheet.cells("User ID"), starts.filter(~faulty), strict=True)

@@ -91,7 +91,9 @@ def _within_videos(sheet: Sheet, media: str, starts: np.ndarray, stops: np.ndarr
     for row, (source, lengths) in enumerate(zip(sheet.cells("Source"), sheet.cells("Media duration (s)"), strict=True)):
         queue = source.split("|")[0].partition(":")[2].split(";")
         seconds = re.findall(r"[0-9]+(?:\.[0-9]+)?", lengths.split("|")[0])[: len(queue)]
-        if len(queue) > 1 and len(seconds) == len(queue):
+        if len(queue) == 1 and queue[0]:  # BORIS finds no video for a time beyond its length.
+            videos[row] = queue[0] if videos[row] == "Not found" else videos[row]
+        elif len(queue) > 1 and len(seconds) == len(queue):
             edges = np.cumsum([0, *map(float, seconds)])
             place = min(int(np.searchsorted(edges[1:], starts[row], "right")), len(queue) - 1)
             videos[row], before[row] = queue[place], edges[place]

@@ -9,7 +9,7 @@ from pydantic import AliasPath, BaseModel, Field
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import DEFAULT
 from tmask_cache.manifest.importers.table import Annotations
-from tmask_cache.manifest.sheet import MAX_NUMBER, Sheet
+from tmask_cache.manifest.sheet import Sheet
 
 FILE_NAME = re.compile(r"g[A-Z]_[0-9]+_s[0-9]+_.*_ann(_\w+)?\.json")
 _HEADERS = ("video", "label", "level", "view", "subject", "event", "start_frame", "end_frame")
@@ -29,7 +29,8 @@ class _Action(BaseModel, defer_build=True):
 
 class _Stream(BaseModel, defer_build=True):
     uri: str
-    frames: int = Field(MAX_NUMBER, validation_alias=AliasPath("stream_properties", "total_frames"))
+    frames: int = Field(0, validation_alias=AliasPath("stream_properties", "total_frames"))
+    """0 where the annotation tool did not know them."""
     shift: int = Field(0, validation_alias=AliasPath("stream_properties", "sync", "frame_shift"))
 
 
@@ -59,7 +60,7 @@ def read(path: Path, content: Any) -> Annotations | None:
                 start, end = (
                     frame - stream.shift + earliest for frame in (interval.frame_start, interval.frame_end + 1)
                 )
-                filmed = max(start, 0), min(end, stream.frames)
+                filmed = max(start, 0), min(end, stream.frames or end)
                 if filmed[0] >= filmed[1]:
                     lost += 1
                     continue

@@ -21,7 +21,11 @@ _FORMATS = {
     "msec": "[0-9]+",
     "timecode": "[0-9]+(:[0-9]{2}){2}[:;][0-9]{2}",
 }
-_TIME_HEADER = re.compile(r"(Begin Time|End Time|Duration) - ", re.IGNORECASE)
+_TIME_HEADER = re.compile(
+    r"(Begin Time|End Time|Duration) - |.+ - (hh:mm:ss\.ms|ss\.msec|msec|PAL|NTSC)", re.IGNORECASE
+)
+_FILES = ("video", "File Path", "File", "Datei", "Fichier")
+_NO_TIERS = (*_FILES, "Participant", "subject", "view", "part", "split")
 _MEDIA = re.compile(r"#(?:file:(?://)?)?(?P<path>.+?) -- offset: (?P<offset>-?[0-9]+)")
 
 
@@ -30,7 +34,7 @@ def read(sheet: Sheet, chosen: Columns) -> Annotations | None:
         return None
     sheet = sheet.without_thousands(times[0])
     taken = {sheet.find(header) for _, header in column_pairs(chosen)}
-    taken |= {sheet.find(other) for name, others in ALIASES.items() if name != "label" for other in (name, *others)}
+    taken |= set(map(sheet.find, _NO_TIERS))
     tiers = [
         header
         for header in sheet.columns
@@ -43,11 +47,17 @@ def read(sheet: Sheet, chosen: Columns) -> Annotations | None:
             f"{sheet.path} has several tiers, and so several labels at once: {some(map(repr, tiers))}. Choose one, as "
             f"in {column_option('label', tiers[0])}."
         )
+    for name, others in ALIASES.items():
+        if name != "label" and (other := sheet.find(name, *others)) in tiers and other != tier:
+            raise UserError(
+                f"{sheet.path}: the tier {other!r} may hold annotations, or name the {name}. Give "
+                f"{column_option('ignore', other)} or {column_option(name, other)}."
+            )
     notes = []
     if tier and (empty := sheet.columns[tier].null_count):
         notes.append(f"{empty:,} rows have no annotation on the tier {tier!r}, and give no clips.")
         sheet = sheet.take(flags(sheet.columns[tier].is_valid()))
-    video = sheet.find("video", *ALIASES["video"]) or "video"
+    video = sheet.find(*_FILES) or "video"
     # An export of several documents names each one's .eaf file, which is named after its video.
     videos = [re.sub(r"(?i)\.eaf$", "", name) for name in sheet.cells(video)]
     if not any(videos) and "video" not in chosen:
@@ -114,9 +124,9 @@ def _places(cells: list[str], linked: bool) -> dict[str, int] | None:
         return None
     count = formats.index(formats[begin], begin + 1) - begin
     after = begin + 2 * count
-    if len(cells) > after + count and formats[after] == formats[begin]:  # A duration.
+    files = [place for place in range(after + 1, len(cells)) if cells[place].lower().endswith(".eaf")]
+    if min(files, default=len(cells)) > after + count and formats[after] == formats[begin]:  # A duration.
         after += count
     places = {"tier": 0, f"Begin Time - {formats[begin]}": begin, f"End Time - {formats[begin]}": begin + count}
     places |= {"Participant": 1} if begin == 2 else {}
-    files = [place for place in range(after + 1, len(cells)) if cells[place].lower().endswith(".eaf")]
     return places | {"annotation": after} | ({"File": files[-1]} if files else {})

@@ -19,7 +19,7 @@ def read(sheet: Sheet, chosen: Columns) -> Annotations | None:
     if len(columns) < len(_HEADERS) or not sheet.find("narration_id", "narration", "verb", "verb_class"):
         return None
     unused = [header for header in sheet.columns if header.lower().startswith(_UNUSED)]
-    if "label" not in chosen:
+    if "label" not in chosen and not sheet.find("label"):
         tasks = [task for task in _TASKS if sheet.find(f"{task}_class", task)]
         if not tasks:
             raise UserError(

@@ -25,7 +25,7 @@ from tmask_cache.manifest.importers import (
     ucf101,
 )
 from tmask_cache.manifest.importers.lists import read_list
-from tmask_cache.manifest.importers.table import REQUIRED, Annotations, read_clips, stated_rates
+from tmask_cache.manifest.importers.table import REQUIRED, Annotations, read_clips, stated_rate
 from tmask_cache.manifest.sheet import check_rows, header_key
 from tmask_cache.manifest.spans import bound_of
 from tmask_cache.manifest.table_files import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, NoHeader, open_text, read_table
@@ -44,7 +44,7 @@ def read_files(source: Path, files: Sequence[Path], root: Path, columns: Columns
         table, notes = read_clips(read, columns, None if alone else part_in_name(path))
         tables.append(table)
         check_rows(source, sum(map(len, tables)))
-        rates |= stated_rates(read.sheet)
+        rates.add(stated_rate(read.sheet))
         formats.append((read.name_key, read.default_task, read.official))
         for note in notes:
             said[note].append(path.name)

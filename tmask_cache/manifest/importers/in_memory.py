@@ -10,7 +10,7 @@ import pyarrow as pa
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.assembly import Dataset
 from tmask_cache.manifest.columns import Columns
-from tmask_cache.manifest.importers.table import Annotations, read_clips
+from tmask_cache.manifest.importers.table import Annotations, read_clips, stated_rate
 from tmask_cache.manifest.sheet import Sheet
 
 _NAME = Path("the table")
@@ -19,7 +19,7 @@ _NAME = Path("the table")
 def read_in_memory(table: Any, root: Path, columns: Columns) -> Dataset:
     sheet = Sheet.of(_NAME, _by_column(table))
     clips, notes = read_clips(Annotations(replace(sheet, rows=sheet.rows - 1)), columns)
-    return Dataset("table", None, root, clips, [note[0].upper() + note[1:] for note in notes])
+    return Dataset("table", None, root, clips, [note[0].upper() + note[1:] for note in notes], stated_rate(sheet))
 
 
 def _by_column(table: Any) -> Mapping[str, Any]:

@@ -71,13 +71,14 @@ def _not_classes(sheet: Sheet, root: Path, trained_on: bool) -> str | None:
     counted = pc.value_counts(labels)
     classes, counts = counted.field("values"), counted.field("counts").to_numpy()
     first = list(zip(videos[:3].to_pylist(), labels[:3].to_pylist(), strict=True))
-    if len(classes) > 1 and pc.all(pc.is_in(pc.utf8_lower(classes), pa.array(PART_NAMES))).as_py():
+    last_words = {label.split()[-1].lower() for label in classes.to_pylist() if label}
+    if len(last_words) > 1 and last_words <= PART_NAMES.keys():
         return "parts"
     if set(classes[:4].to_pylist()) <= set("012") and all(CLIP_NAME.fullmatch(video) for video, _ in first):
         return "the part codes of an HMDB51 list, which is read under its own name, CLASS_test_split1.txt"
-    if pc.any(pc.match_substring_regex(classes, r"^[0-9]+(\.[0-9]*[1-9]|:[0-9])")).as_py():
+    if pc.any(pc.match_substring_regex(classes, r"^[0-9]+(\.[0-9]*[1-9]|:[0-9]|-[0-9]+\s)")).as_py():
         return "times"
-    numbers = pc.extract_regex(classes, r"(?:^|\s)(?P<number>[0-9]{1,9})$")
+    numbers = pc.extract_regex(classes, r"(?:^|\s)(?P<number>[0-9]{1,9})(?:\s|$)")
     if numbers.null_count or (lengths := numbers.field("number").cast(pa.int64()).to_numpy()).min() < _SHORTEST_LENGTH:
         return None
     # Classes are numbered without gaps or have several clips each. Lengths do neither.

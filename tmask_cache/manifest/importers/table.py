@@ -25,12 +25,13 @@ from tmask_cache.manifest.columns import (
 from tmask_cache.manifest.draft import PART_NAMES, draft
 from tmask_cache.manifest.poses import Pose, mean_pose
 from tmask_cache.manifest.sheet import Sheet, header_key
-from tmask_cache.manifest.spans import SPAN_NAMES, Bound, plain_bounds, read_spans, settle_bounds
+from tmask_cache.manifest.spans import SPAN_NAMES, Bound, bound_of, plain_bounds, read_spans, settle_bounds
 from tmask_cache.manifest.table_files import lacks_columns, read_sheet
 from tmask_cache.manifest.videos import composed
 
 REQUIRED = ("video", "label")
 COLUMN_NAMES = (*ALIASES, "task", *SPAN_NAMES, IGNORE)
+_RATE_HEADERS = ("fps", "frame_rate", "FPS (frame/s)")
 _POSE_COLUMNS = ("x", "y", "z", "qw", "qx", "qy", "qz")
 
 
@@ -79,11 +80,11 @@ def read_clips(read: Annotations, columns: Columns, part: str | None = None) -> 
     return clips, notes + [note for name in ("label", "view", "subject") for note in _near_twins(name, names[name])]
 
 
-def stated_rates(sheet: Sheet) -> set[float]:
-    """The frame rates in a column `fps`."""
-    header = sheet.find("fps", "frame_rate", "FPS (frame/s)")
-    typed = distinct(sheet.columns[header]) if header else []
-    return {float(rate.replace(",", ".")) for rate in typed if re.fullmatch("[0-9]+([.,][0-9]+)?", rate)} - {0}
+def stated_rate(sheet: Sheet) -> float | None:
+    """The frame rate, if a column gives the same one in every row."""
+    typed = {rate.replace(",", ".") for rate in set(sheet.cells(*_RATE_HEADERS))}
+    rates = {float(rate) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", rate) else 0 for rate in typed}
+    return (rates.pop() or None) if len(rates) == 1 else None
 
 
 def _choose_columns(read: Annotations, columns: Columns, notes: list[str]) -> tuple[dict[str, str], dict[str, Bound]]:
@@ -108,24 +109,26 @@ def _choose_columns(read: Annotations, columns: Columns, notes: list[str]) -> tu
         if name.partition("_")[0] not in chosen and header not in taken
     }
     taken |= {*read.columns.values(), *read.unused}
+    rate = sheet.find(*_RATE_HEADERS)
     open_columns = sheet.named({header: header for header in sheet.columns if header not in taken})
     guessed = {
         name: header
         for name, others in ALIASES.items()
-        if name not in headers and (header := open_columns.find(name, *others))
+        if name not in headers and (header := open_columns.find(name, *others, filled=True))
     }
     headers |= guessed
     if missing := [name for name in REQUIRED if name not in headers]:
         options = " ".join(f"--column {name}=HEADER" for name in missing)
         raise UserError(f"{lacks_columns(sheet.header_row, sheet.columns, missing)} Say which it is with {options}.")
 
-    free = [header for header in open_columns.columns if header not in guessed.values()]
+    free = [header for header in open_columns.columns if header not in (*guessed.values(), rate)]
     bounds = plain_bounds(sheet, headers, free)
     free = [header for header in free if header not in bounds]
-    absent = [name for name in ALIASES if name not in headers]
+    absent = [name for name in ALIASES if name not in headers or not sheet.looks_like(headers[name], ".")]
     edges = {bound.edge for bound in bounds.values()}
-    refuse_misspelt(sheet, free, absent + [name for name in SPAN_NAMES[:6] if name.partition("_")[0] not in edges])
-    bounds = settle_bounds(sheet, bounds, free)
+    lacking = [name for name in SPAN_NAMES[:6] if name.partition("_")[0] not in edges]
+    refuse_misspelt(sheet, [header for header in free if not bound_of(header)], absent + lacking)
+    bounds = settle_bounds(sheet, bounds, free, headers["video"])
     free = [header for header in free if header not in bounds]
     refuse_unread_groups(sheet, free, absent)
 

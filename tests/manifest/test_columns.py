@@ -63,6 +63,8 @@ def test_a_length_in_frames_is_added_to_the_start(tmp_path, headers):
         ("starts,ends", "10,30", "'starts': its unit is unclear"),
         ("Started,Ended", "10,30", "start_seconds=Started --column end_seconds=Ended"),
         ("Start (mm:ss),End (mm:ss)", "1.30,2.15", "its unit is unclear"),
+        ("Start (mm:ss),End (mm:ss)", "01:30:00,02:15:00", "mm:ss, as the header says"),
+        ("segment", "1-3", "ignore=segment"),
         ("start_s,bis", "1,3", "--column end_seconds=bis"),
         ("start_s,duration_s,end", "1,600,3", "--column end_seconds=end"),
         ("participants", "7", "--column subject=participants"),
@@ -86,6 +88,10 @@ def test_numbers_that_tell_a_videos_rows_apart_are_not_ignored_under_any_header(
     assert len(imported(tmp_path, head.format("id,height,width", "1,480,640", "2,480,640")).table) == 2
     with pytest.raises(UserError, match=r"row 3.*unit of the start"):
         imported(tmp_path, head.format("start_s,end_s,duration_frames", "1,3,", "6,,20"))
+
+
+def test_a_start_without_its_end_is_stated(tmp_path):
+    assert "run to their video's end: 2." in said(one_clip(tmp_path, "start_s,end_s", "1,"))
 
 
 def test_an_empty_column_does_not_hide_a_filled_one(tmp_path):

@@ -15,7 +15,7 @@ from tmask_cache.manifest.clips import flags
 from tmask_cache.manifest.columns import ALIASES
 from tmask_cache.manifest.draft import PART_NAMES
 from tmask_cache.manifest.sheet import Sheet, header_key
-from tmask_cache.manifest.table_files import TABLE_SUFFIXES, lacks_columns, read_table
+from tmask_cache.manifest.table_files import TABLE_SUFFIXES, lacks_columns, names_by_key, read_table
 from tmask_cache.manifest.videos import composed
 
 _PREFIX = re.compile(r"logits?[\W_]|logit(?!s$)", re.IGNORECASE)
@@ -28,7 +28,7 @@ _COLUMNS = {name: ALIASES[name] for name in ("video", "view")} | {
     "start_frame": ("frame_start",),
     "end_frame": ("frame_end", "stop_frame"),
 }
-_NAMES = {header_key(other): name for name, others in _COLUMNS.items() for other in (name, *others)}
+_NAMES = names_by_key(_COLUMNS)
 _RUN_COLUMNS = {"video", *_FRAMES, "view", "subject", "event", "part", "label"}
 
 

@@ -185,12 +185,13 @@ def header_key(header: str) -> str:
 def as_text(values: Iterable[Any]) -> pa.Array:
     """A column as a CSV would hold it. None and NaN are empty cells."""
     try:
-        cells = pa.array(values, from_pandas=True) if not isinstance(values, pa.Array | pa.ChunkedArray) else values
-    except (pa.ArrowException, OverflowError):  # Paths, or values of several types.
+        cells = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        if pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type):
+            cells = pa.array([cell_text(value) for value in cells.to_pylist()], pa.string())
+        cells = cells.cast(pa.string())
+    except (pa.ArrowException, OverflowError):  # Paths, bytes, or values of several types.
         cells = pa.array([cell_text(value) for value in values], pa.string())
-    if pa.types.is_nested(cells.type) or pa.types.is_temporal(cells.type):
-        cells = pa.array([cell_text(value) for value in cells.to_pylist()], pa.string())
-    cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    cells = pc.utf8_trim_whitespace(cells)
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     return pc.if_else(pc.equal(cells, ""), None, cells)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.errors import UserError
+from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import flags
 from tmask_cache.manifest.columns import column_option, header_words
 from tmask_cache.manifest.sheet import Sheet, header_key
@@ -35,6 +35,7 @@ _HINTS = re.compile(
 )
 _CLOCK = "^[0-9]+:[0-9]+"
 _NUMBERS = r"^[\[(]?[0-9][-0-9.,:; ]*[\])]?$"
+_PAIR = r"[0-9]([-; ]|, )"
 _THOUSANDS = "^[1-9][0-9]{0,2}[.,][0-9]{3}$"
 POINT_EVENTS = "A point event has no length and so is no clip: give it a start and an end, or remove it"
 
@@ -109,6 +110,8 @@ def settle_bounds(sheet: Sheet, bounds: dict[str, Bound], free: Sequence[str], v
 def _may_be_bound(sheet: Sheet, header: str) -> bool:
     words = header_words(header)
     hinted = bound_of(header) or (_HINTS.search(words) and not re.search(r"\b(date|focal|per)\b", words))
+    if words in ("segment", "range"):
+        return sheet.looks_like(header, _PAIR)
     return sheet.looks_like(header, "[0-9]" if hinted else f"{_CLOCK}[0-9:.,]*$")
 
 
@@ -120,7 +123,7 @@ def _unnamed_bounds(sheet: Sheet, free: Sequence[str], video: str, started: bool
     table, videos = pa.table(sheet.columns), len(pc.unique(sheet.columns[video]))
     varying = [header for header in numeric if len(table.group_by([video, header]).aggregate([])) > videos]
     # One number alone is as likely to count the rows.
-    return varying if len(varying) > 1 else [name for name in varying if sheet.looks_like(name, r"[0-9]([-; ]|, )")]
+    return varying if len(varying) > 1 else [name for name in varying if sheet.looks_like(name, _PAIR)]
 
 
 def _likely_edge(header: str, place: int) -> str:
@@ -175,7 +178,12 @@ def _values(sheet: Sheet, bounds: Mapping[str, Bound]) -> dict[str, pa.Array]:
         if grouped.equals(marked):
             sheet.refuse(header, grouped, "milliseconds without a mark that may separate thousands")
         values[header] = pc.divide(values[header], 1000)
-    values |= {header: sheet.clock_times(header) for header in clocks}
+    for header in clocks:
+        values[header] = sheet.clock_times(header)
+        # A spreadsheet turns a typed 1:30 into 01:30:00.
+        if form := re.search(r"\b(h+:)?m+:s+|\bh+:m+", header.lower()):
+            right = pc.equal(pc.count_substring(sheet.columns[header], ":"), 2 if "h" in form[0] else 1)
+            sheet.refuse(header, pc.invert(right), f"{'hh:' * ('h' in form[0])}mm:ss, as the header says")
     if len(timed) == 2 and len(clocks) == 1 and bounds[numbers[0]].edge != "duration":
         expected = f"seconds, as in column {numbers[0]!r}, or hours, minutes and seconds"
         sheet.refuse(clocks[0], pc.less(pc.count_substring(sheet.columns[clocks[0]], ":"), 2), expected)
@@ -199,6 +207,12 @@ def _one_unit(
         sheet.refuse(headers.get(f"{edge}_seconds", ""), mixed, "a span in frames or in seconds, not a mix")
         spans[f"{edge}_seconds"] = pc.if_else(both_units, None, seconds)
         twice |= both_units
+    started, ended = (
+        flags(spans[f"{edge}_frame"].is_valid()) | flags(spans[f"{edge}_seconds"].is_valid())
+        for edge in ("start", "end")
+    )
+    if unended := sheet.rows[started & ~ended].tolist():
+        notes.append(f"these rows have a start and no end, and run to their video's end: {some(unended, 5)}.")
     if twice.any():
         notes.append(f"{twice.sum():,} rows give both frames and seconds; the frames are used.")
     for unit in kinds:

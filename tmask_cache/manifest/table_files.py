@@ -68,12 +68,16 @@ def read_lines(path: Path) -> Sheet:
 
 def read_sheet(path: Path, known: Mapping[str, Sequence[str]], required: Sequence[str]) -> Sheet:
     """The `known` columns under our names, each found by that name or else by one of its other names."""
-    names = {header_key(other): name for name, others in known.items() for other in (name, *others)}
+    names = names_by_key(known)
     sheet = read_table(path, lambda header: names.get(header_key(header)), required)
     found = {name: header for name, others in known.items() if (header := sheet.find(name, *others))}
     if missing := [name for name in required if name not in found]:
         raise UserError(lacks_columns(sheet.header_row, sheet.columns, missing))
     return sheet.named(found)
+
+
+def names_by_key(known: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    return {header_key(other): name for name, others in known.items() for other in (name, *others)}
 
 
 def lacks_columns(place: str, headers: Iterable[str], missing: Iterable[str]) -> str:

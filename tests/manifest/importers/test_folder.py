@@ -67,3 +67,17 @@ def test_camcorder_files_and_tiff_stacks_are_videos(tmp_path):
         (v, "train") for v in ("clap/a.dv", "sit/stack.tif", "wave/MOV001.MOD")
     ]
     assert "No clip could be held out" in said(manifest)
+
+
+def test_folders_of_parts_do_not_become_classes(tmp_path):
+    for video in ("train_set/a/1.mp4", "train_set/b/2.mp4", "TestSet/a/3.mp4"):
+        write(tmp_path / "data" / video)
+    import_folder(tmp_path / "data", tmp_path / "workspace")
+    assert rows(stored(tmp_path / "workspace").table, "label", "part") == [
+        ("a", "test"),
+        ("a", "train"),
+        ("b", "train"),
+    ]
+    (tmp_path / "data/TestSet").rename(tmp_path / "data/eval")
+    with pytest.raises(UserError, match="Rename it to val or test"):
+        import_folder(tmp_path / "data", tmp_path / "workspace")

@@ -63,3 +63,9 @@ def test_a_table_may_grow_and_another_one_needs_replace(tmp_path):
 def test_a_faulty_table_is_refused(tmp_path, table, message):
     with pytest.raises(UserError, match=message):
         store_manifest(table, tmp_path)
+
+
+def test_a_dict_is_no_column_and_bytes_are_ignored(tmp_path):
+    with pytest.raises(UserError, match="in a list"):
+        store_manifest({"video": {0: "a.mp4"}, "label": {0: "x"}}, tmp_path)
+    assert store_manifest(COLUMNS | {"thumbnail": [b"\xff"] * 12}, tmp_path).clips == 12

@@ -27,8 +27,11 @@ def read_folder(root: Path) -> tuple[pa.Table, list[str]]:
 
     top = subfolders(root)
     tables = [path for path in skipped if path.lower().endswith(".csv")]
-    parts = {folder: PART_NAMES[folder.name.lower()] for folder in top if folder.name.lower() in PART_NAMES}
+    stems = {folder: re.sub("[-_ ]?(set|data|split|videos)$", "", folder.name.lower()) for folder in top}
+    parts = {folder: PART_NAMES[stem] for folder, stem in stems.items() if stem in PART_NAMES}
     others = [folder for folder in top if folder not in parts]
+    if len(parts) == len(others) == 1 and stems[others[0]] in ("eval", "evaluation", "holdout"):
+        raise UserError(f"{others[0]} may hold validation or test clips. Rename it to val or test.")
     classes: list[tuple[Path, str | None]]
     # A lone `train` beside `bus` and `car` is a class.
     if len(parts) > 1 or not others:

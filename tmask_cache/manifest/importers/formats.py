@@ -28,10 +28,15 @@ from tmask_cache.manifest.importers.lists import read_list
 from tmask_cache.manifest.importers.table import REQUIRED, Annotations, read_clips, stated_rate
 from tmask_cache.manifest.sheet import check_rows, header_key
 from tmask_cache.manifest.spans import bound_of
-from tmask_cache.manifest.table_files import TABLE_SUFFIXES, WORKBOOK_SUFFIXES, NoHeader, open_text, read_table
+from tmask_cache.manifest.table_files import (
+    TABLE_SUFFIXES,
+    WORKBOOK_SUFFIXES,
+    NoHeader,
+    names_by_key,
+    open_text,
+    read_table,
+)
 from tmask_cache.manifest.videos import files_below, visible
-
-_NAMES = {header_key(other): name for name, others in ALIASES.items() for other in (name, *others)}
 
 
 def read_files(source: Path, files: Sequence[Path], root: Path, columns: Columns, video_fps: float | None) -> Dataset:
@@ -60,11 +65,10 @@ def _read_file(path: Path, root: Path, columns: Columns, video_fps: float | None
     text = path.suffix.lower() not in WORKBOOK_SUFFIXES
     if text and (found := hmdb51.read(path) or ucf101.read(path, alone) or elan.read_headerless(path, columns)):
         return found
-    chosen = {header_key(header): name for name, header in column_pairs(columns)}
+    names = names_by_key(ALIASES) | {header_key(header): name for name, header in column_pairs(columns)}
 
     def meaning(header: str) -> str | None:
-        key = header_key(header)
-        return chosen.get(key) or _NAMES.get(key) or (bound.edge if (bound := bound_of(header)) else None)
+        return names.get(header_key(header)) or (bound.edge if (bound := bound_of(header)) else None)
 
     try:
         sheet = read_table(path, meaning, REQUIRED)

@@ -26,8 +26,10 @@ def _by_column(table: Any) -> Mapping[str, Any]:
     if hasattr(table, "items"):  # A dict, or pandas' DataFrame.
         columns = dict(table.items())
         for name, values in columns.items():
-            if isinstance(values, str) or not isinstance(values, Iterable):
-                raise UserError(f"The table's column {name!r} is {values!r}. Give it a value for each clip.")
+            if isinstance(values, str | Mapping | set) or not isinstance(values, Iterable):
+                raise UserError(
+                    f"The table's column {name!r} is {values!r:.80}. Give it a value for each clip, in a list."
+                )
         return columns
     if hasattr(table, "__arrow_c_stream__"):
         table = pa.table(table)

@@ -1,5 +1,7 @@
 """A user's own probes and masking rules, and their options."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tmask_cache as tc
+from tests.probes.samples import SHAPE, batch, trained_looking
 from tests.train import user_code
+from tmask_cache.bench import textbook
+from tmask_cache.data.windows import Batch
+from tmask_cache.probes.base import inverse_norm
+from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.runs.predictions import vectors
+from tmask_cache.system.hardware import DTYPES
+from tmask_cache.tmask.rules import Mask
+from tmask_cache.train.loading import load_weights
+from tmask_cache.train.model import Model, Single
 
 CODE = "tests.train.user_code:"
 
@@ -71,6 +82,8 @@ def test_predict_applies_the_rule_as_evaluate_does(world):
         ({"mask": "none", "mask_option": "k=4"}, "--mask is none"),
         ({"probe_option": "width=4"}, "The probe step takes"),
         ({"probe": CODE + "Incomplete"}, "needs a method `embed"),
+        ({"probe": CODE + "Tied", "probe_option": "fault=lazy"}, "lazy layer"),
+        ({"probe": CODE + "Tied", "probe_option": "fault=classes"}, "4 logits, and there are 3 classes"),
     ],
 )
 def test_faulty_code_or_options_name_the_cause(world, settings, cause):
@@ -114,3 +127,79 @@ def test_a_probe_with_a_real_embedding_can_be_calibrated(world):
     assert vectors(run.predictions(), "embedding").shape == (30, 11)
     calibrated = tc.calibrate_run(run, tc.CalibrationSettings(epochs=1, rare_samples=2, common_samples=2))
     assert tc.evaluate_run(calibrated) == calibrated.test
+
+
+def test_a_subclass_with_its_own_forward_keeps_its_rate_its_input_and_its_memory_need(world):
+    run = world.train(probe=user_code.HalvedLinear, epochs=1)
+    assert (run.settings["lr"], run.settings["mask"]) == (0.03, "none")
+    wrapped, how = build_probe(CODE + "Halved", SHAPE), (SHAPE, torch.float32, torch.device("cpu"), None)
+    assert wrapped.clip_bytes(*how) == tc.TempoProbe(SHAPE).clip_bytes(*how)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.15)])
+@pytest.mark.parametrize("name", user_code.TIMED)
+def test_what_a_subclass_learns_in_front_of_a_probe_has_the_textbooks_gradient(name, precision, tolerance, device):
+    probe = trained_looking(CODE + user_code.TIMED[name].__name__, device=device)
+    tokens, _ = batch(False, device)
+    given = Batch(np.arange(4), tokens.to(DTYPES[precision]), tc.token_distances(tokens), inverse_norm(tokens))
+    group = Single(Model(probe, Mask("topk", {"k": 4}, None), precision=precision))
+    keep = group.keep(given, {})
+    plain = getattr(textbook, f"textbook_{name.replace('-', '_')}")(probe, 3 * tokens + probe.time, keep[0])
+    (expected,) = torch.autograd.grad(plain.square().sum(), probe.time)
+    for _, found in group.passes(given, keep, training=True):
+        group.backward(found, 2 * found)
+    assert (probe.time.grad - expected).norm() < tolerance * expected.norm()
+    with torch.no_grad():
+        ((_, embeddings),) = group.passes(given, keep, training=False)
+        assert (probe.classifier(embeddings[0]) - plain).norm() < tolerance * plain.norm()
+
+
+def test_tied_weights_and_batch_norm_are_trained_stored_and_loaded(world):
+    run = world.train(probe=user_code.Tied, keep_epoch="last")
+    assert load_weights(run)["classifier.0.num_batches_tracked"] == 3 * 3
+    assert tc.evaluate_run(run) == run.test
+    with pytest.raises(tc.UserError, match="BatchNorm, and was given one clip"):
+        world.train(probe=user_code.Tied, batch_size=17)
+
+
+def test_a_classifier_that_works_in_place_leaves_the_saved_embedding_alone(world):
+    assert vectors(world.train(probe=user_code.Rectified, epochs=1).predictions(), "embedding").min() < 0
+
+
+RULES = {
+    "partial": "rule = functools.partial(tc.topk, k={k})",
+    "object": "@dataclasses.dataclass\nclass Top:\n    k: int\n"
+    "    def __call__(self, tokens, distances):\n        return tc.topk(tokens, distances, self.k)\nrule = Top({k})",
+    "options": "def rule(tokens, distances, **options):\n    return tc.topk(tokens, distances, {k})",
+}
+
+
+@pytest.fixture
+def write_module(tmp_path, monkeypatch):
+    def write(code):
+        (tmp_path / "edited.py").write_text(f"import dataclasses, functools, tmask_cache as tc\n{code}\n")
+        sys.modules.pop("edited", None)
+
+    monkeypatch.syspath_prepend(tmp_path)
+    yield write
+    sys.modules.pop("edited", None)
+
+
+@pytest.mark.parametrize("form", RULES)
+def test_an_edit_of_a_rule_in_any_form_starts_a_new_run(world, write_module, form):
+    for k in (2, 12):
+        write_module(RULES[form].format(k=k))
+        run = world.train(probe="tempo", mask="edited:rule", epochs=1)
+        assert run.test.views["side"].masked_fraction == pytest.approx(3 * (16 - k) / 64)
+
+
+def test_calibration_never_mixes_the_embeddings_of_edited_and_earlier_code(world, write_module):
+    code = "class Mine(tc.LinearProbe):\n    def embed(self, clips):\n        return {} * super().embed(clips)"
+    settings = tc.CalibrationSettings(epochs=1, rare_samples=2, common_samples=2)
+    write_module(code.format("1"))
+    run = world.train(probe="edited:Mine")
+    write_module(code.format("-1"))
+    with pytest.raises(tc.UserError, match="no longer gives the logits"):
+        tc.calibrate_run(run, settings)
+    write_module(code.format("1.0"))
+    assert tc.calibrate_run(run, settings).test

@@ -1,5 +1,7 @@
 """Probes and masks as a user would write them."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 
@@ -69,3 +71,48 @@ globals().update({kind.__name__: kind for kind in SUBCLASSES.values()})
 class Halved(tc.TempoProbe):
     def forward(self, tokens, keep):
         return super().forward(tokens, keep) / 2
+
+
+class HalvedLinear(tc.LinearProbe):
+    learning_rate = 0.03
+
+    def forward(self, tokens, keep):
+        return super().forward(tokens, keep) / 2
+
+
+class Timed:
+    """A learned vector for each frame, in front of a built-in probe."""
+
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.time = nn.Parameter(torch.randn(shape.frames, 1, shape.dim))
+
+    def embed(self, clips):
+        return super().embed(replace(clips, tokens=3 * clips.tokens + self.time))
+
+
+TIMED = {
+    name: type(f"Timed{kind.__name__}", (Timed, kind), {"__module__": __name__})
+    for name, kind in SUBCLASSES.items()
+    if name != "linear"
+}
+globals().update({kind.__name__: kind for kind in TIMED.values()})
+
+
+class Tied(tc.AttentiveProbe):
+    """With buffers that training changes, and layers that share their weights."""
+
+    def __init__(self, shape, fault=None):
+        super().__init__(shape)
+        self.mlp_norm = self.token_norm
+        last = nn.LazyLinear(shape.classes) if fault == "lazy" else nn.Linear(shape.dim, shape.classes + bool(fault))
+        self.classifier = nn.Sequential(nn.BatchNorm1d(shape.dim), last)
+
+
+class Rectified(tc.Probe):
+    def __init__(self, shape):
+        super().__init__()
+        self.classifier = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(shape.dim, shape.classes))
+
+    def embed(self, clips):
+        return clips.tokens.mean((1, 2))

@@ -102,7 +102,7 @@ class StackableProbe(Probe):
         raise NotImplementedError
 
     def embed(self, clips: Clips) -> Tensor:
-        weights = {name: weight[None] for name, weight in self.named_parameters()}
+        weights = {name: weight[None] for name, weight in self.named_parameters(remove_duplicate=False)}
         return self.embed_stack(weights, clips, None if clips.keep is None else clips.keep[None])[0]
 
 

@@ -31,6 +31,8 @@ class LogitsProbe(Probe):
     def __init__(self, module: nn.Module, shape: Shape) -> None:
         super().__init__()
         self.module, self.classifier, self._classes = module, nn.Identity(), shape.classes
+        for name in ("clips_per_pass", "clip_bytes") if isinstance(module, Probe) else ():
+            setattr(self, name, getattr(module, name))
 
     def embed(self, clips: Clips) -> Tensor:
         tokens = clips.tokens
@@ -59,7 +61,12 @@ def named_class(name: str) -> type[nn.Module]:
 def probe_class(name: str) -> type[Probe]:
     """The class that the trainer sees. One that has a `forward` of its own is run through that."""
     named = named_class(name)
-    return named if issubclass(named, Probe) and named.forward is Probe.forward else LogitsProbe
+    if not issubclass(named, Probe):
+        return LogitsProbe
+    if named.forward is Probe.forward:
+        return named
+    inherited = {"learning_rate": named.learning_rate, "reads_patches": named.reads_patches}
+    return type(named.__name__, (LogitsProbe,), inherited)
 
 
 def check_probe(name: str, options: Mapping[str, Any]) -> None:
@@ -70,8 +77,10 @@ def build_probe(name: str, shape: Shape, seed: int = 0, options: Mapping[str, An
     """On the CPU, so that a seed gives the same weights on any device."""
     with seeded(seed, torch.device("cpu")):
         built: Any = named_class(name)(shape, **options or {})
-    if probe_class(name) is LogitsProbe:
-        return LogitsProbe(built, shape)
+    if any(map(nn.parameter.is_lazy, built.parameters())):
+        raise UserError(f"The probe {name} has a lazy layer. Give each layer its input size, from `shape`.")
+    if issubclass(kind := probe_class(name), LogitsProbe):
+        return kind(built, shape)
     if not hasattr(built, "classifier") or type(built).embed is Probe.embed:
         raise UserError(f"The probe {name} needs a method `embed(clips)` and a module `classifier`.")
     return built
@@ -80,5 +89,5 @@ def build_probe(name: str, shape: Shape, seed: int = 0, options: Mapping[str, An
 def probe_code(name: str) -> str | None:
     """What stands for the probe's code in a run's name. Nothing, for the first version of a built-in one."""
     kind = probe_class(name)
-    parts = [source_digest(import_named(name, "probe"))] if name not in BUILT_IN else []
+    parts = [source_digest(name, named_class(name))] if name not in BUILT_IN else []
     return " ".join(parts + [f"version {kind.version}"] * (kind.version > 1)) or None

@@ -19,6 +19,10 @@ def attention_pool(directions: Tensor, tokens: Tensor, factor: Tensor, keep: Ten
     `directions` is [probes, heads, dim], `tokens` [clips, tokens, dim] and `keep` [probes or 1, clips, tokens].
     """
     bias = factor.new_zeros(1, *factor.shape) if keep is None else torch.where(keep, 0.0, -torch.inf)
+    if tokens.requires_grad:  # A subclass has learned something in front of the probe.
+        normed = centred(tokens.float()) * factor[..., None]
+        weights = (torch.einsum("phd,ctd->phct", directions, normed) + bias[:, None]).softmax(-1)
+        return torch.einsum("phct,ctd->phcd", weights, normed)
     return _Pool.apply(directions, tokens, factor[:, None], bias.transpose(0, 1)[:, :, None])
 
 

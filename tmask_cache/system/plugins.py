@@ -1,8 +1,8 @@
 """A user's own code, named as `module:name`."""
 
-import functools
 import inspect
 import pkgutil
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +12,9 @@ import torch
 
 from tmask_cache.errors import UserError
 from tmask_cache.system.files import digest
+
+# By name and id, since a callable object need not be hashable. Each is kept alive, so that its id stays its own.
+_DIGESTS: dict[tuple[str, int], tuple[Any, str]] = {}
 
 
 def import_named(name: str, what: str) -> Any:
@@ -24,12 +27,21 @@ def import_named(name: str, what: str) -> Any:
         ) from error
 
 
-@functools.cache
-def source_digest(code: Any) -> str:
-    """Changes when the user edits their code, so that an old run is not reused for it."""
+def source_digest(name: str, code: Any) -> str:
+    """Changes when the user edits their code and imports it again, so that an old run is not reused for it."""
+    if (name, id(code)) not in _DIGESTS:
+        _DIGESTS[name, id(code)] = code, digest(_source(name, code))
+    return _DIGESTS[name, id(code)][1]
+
+
+def _source(name: str, code: Any) -> str:
+    module, _, attribute = name.partition(":")
     try:
-        return digest(inspect.getsource(code if code.__module__ == "__main__" else inspect.getmodule(code)))  # type: ignore[arg-type]
-    except (OSError, TypeError, AttributeError):
+        if getattr(code, "__qualname__", None) == attribute:
+            return inspect.getsource(code if code.__module__ == "__main__" else sys.modules[code.__module__])
+        # A partial, a closure or an object gets its arguments in one module, and may be defined in another.
+        return "".join(inspect.getsource(sys.modules[m]) for m in (module, getattr(code, "func", code).__module__))
+    except (OSError, TypeError, AttributeError, KeyError):
         # What was typed at a prompt may have no source to compare, so each definition counts as new.
         return uuid.uuid4().hex
 

@@ -65,7 +65,7 @@ def resolve_options(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
 def rule_code(name: str) -> str | None:
     """What stands for the rule's code in a run's name. Nothing, for the first version of a built-in one."""
     if ":" in name:
-        return source_digest(named_rule(name))
+        return source_digest(name, named_rule(name))
     return f"version {VERSIONS[name]}" if VERSIONS.get(name, 1) > 1 else None
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -52,14 +52,15 @@ class Model:
     def logits(self, embeddings: Tensor) -> Tensor:
         """Of trained weights, in float32."""
         device = next(self.probe.parameters()).device
-        return torch.cat([self.probe.eval().classifier(rows.to(device)).cpu() for rows in embeddings.split(4096)])
+        pieces = (rows.to(device, copy=True) for rows in embeddings.split(4096))  # A user's layer may work in place.
+        return torch.cat([self.probe.eval().classifier(rows).cpu() for rows in pieces])
 
 
 def needs_of(models: Sequence[Model]) -> Needs:
     return Needs(
         patches=any(model.probe.reads_patches for model in models),
         distances=any(model.mask for model in models),
-        inverse_norm=any(model.probe.uses_inverse_norm for model in models),
+        inverse_norm=any(model.built_in and model.probe.uses_inverse_norm for model in models),
     )
 
 
@@ -81,9 +82,9 @@ class Single:
         """
         (model,), tokens = self.models, batch.tokens
         count, queries = tokens.shape[1:-1].numel(), model.train_queries if training else None
-        clips = Clips(
-            tokens, None if keep is None else keep[0], None, batch.inverse_norm, scratch=self._scratch and training
-        )
+        # Other code may change the tokens, and their norms would then be wrong.
+        norms = batch.inverse_norm if model.built_in else None
+        clips = Clips(tokens, None if keep is None else keep[0], None, norms, scratch=self._scratch and training)
         if queries and queries < count + model.probe.own_tokens:
             # Inverted seeds, so that the queries are independent of a random mask.
             noise = seeded_noise(~to_device(batch.seeds, tokens.device), count + model.probe.own_tokens)
@@ -104,6 +105,7 @@ class Single:
                 guards.enter_context(seeded(clips.seed, device))
                 guards.enter_context(torch.autocast(device.type, torch.bfloat16, model.precision == "bfloat16"))
                 clips = replace(clips, **{n: v.clone() for n, v in vars(clips).items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
+                guards.enter_context(_explaining_batch_norm())
             embeddings = model.probe.embed(clips)
             if embeddings.shape[:-1] != (len(clips),):
                 raise UserError(
@@ -111,6 +113,19 @@ class Single:
                     "clips. An embedding is [clips, width]."
                 )
             return (model.probe.classifier(embeddings.float()) if training else embeddings).float()
+
+
+@contextmanager
+def _explaining_batch_norm() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise UserError(
+            "The probe has a BatchNorm, and was given one clip: an epoch's last, or all that `clips_per_pass` or the "
+            "memory allows. Use LayerNorm, which does not depend on how clips are batched."
+        ) from error
 
 
 class Stack:

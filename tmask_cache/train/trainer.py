@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tmask_cache.data.windows import Batch, Source, Windows
+from tmask_cache.errors import UserError
 from tmask_cache.system.hardware import to_device
 from tmask_cache.system.memory import reusing_freed_memory
 from tmask_cache.system.progress import progress
@@ -60,12 +61,18 @@ class _Team:
             group.weights, state, matrices, [r.lr for r in recipes], [r.weight_decay for r in recipes]
         )
         priors = np.stack([learner.prior for learner in learners]).astype(np.float32)
+        self._classes = priors.shape[1]
         self._priors = to_device(priors[:, None], device) if priors.any() else None
 
     def learn(self, batch: Batch, labels: Tensor, masks: Masks, update_clips: int) -> list[Tensor]:
         """Add the batch's share of the gradients. Returns each pass's log-probabilities of the labels."""
         found = []
         for clips, logits in self.group.passes(batch, self.group.keep(batch, masks), training=True):
+            if logits.shape[-1] != self._classes:
+                raise UserError(
+                    f"The probe's classifier gives {logits.shape[-1]:,} logits, and there are {self._classes:,} "
+                    "classes. Give it `shape.classes` outputs."
+                )
             wanted = labels[None, clips, None].expand(logits.shape[0], -1, 1)
             adjusted = logits.detach() if self._priors is None else logits.detach() + self._priors
             log_probabilities = adjusted.log_softmax(-1)

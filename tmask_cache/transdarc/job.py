@@ -16,7 +16,7 @@ from tmask_cache.system.hardware import choose_device
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import log
 from tmask_cache.train.execution import execute, execute_one
-from tmask_cache.train.loading import load_probe
+from tmask_cache.train.loading import code_of, load_probe
 from tmask_cache.train.probe_plan import ProbePlan
 from tmask_cache.transdarc.file_base import FileBase
 from tmask_cache.transdarc.plan import CalibrationPlan
@@ -79,6 +79,9 @@ def _scored_base(
     load_probe(run, torch.device("cpu"))  # It says what is wrong with a run that cannot be used.
     plan = ProbePlan(run.identity, Present(run_workspace(run, workspace)).trained_on(run, cache), run.tau, None)
     plan.folder = run.folder
+    if run.code != code_of(run.identity):
+        # The training clips will be embedded by today's code, so the scored ones must be too.
+        plan.score([run], Budget.measure(device, memory_gb))
     if execute([plan], device, memory_gb)[0].status == "diverged":
         raise UserError(f"The run {run.name} gives logits that are not finite. It is now marked as diverged.")
     return plan

@@ -65,6 +65,6 @@ def training_samples(
     rows = torch.empty(sample_count(clips, variants, common, settings), dim)
     rows[:real] = embeddings.flatten(0, 1)
     seeds = torch.randint(2**32, (2,), generator=torch.Generator().manual_seed(seed)).tolist()
-    for branch, own, out in zip(branches, seeds, rows[real:].tensor_split(len(branches)), strict=False):
-        generate(*branch, common, settings, own, out)
+    for branch, branch_seed, out in zip(branches, seeds, rows[real:].tensor_split(len(branches)), strict=False):
+        generate(*branch, common, settings, branch_seed, out)
     return Samples(rows, torch.cat([labels.repeat(1 + variants), generated.repeat(len(branches))]), real)

@@ -137,6 +137,12 @@ def test_the_cpus_own_refusal_counts_as_out_of_memory():
     assert out_of_memory(caught.value) and not out_of_memory(RuntimeError("shapes differ"))
 
 
+def test_so_do_the_refusals_of_cudas_driver_and_libraries():
+    assert out_of_memory(torch.AcceleratorError("CUDA error: out of memory"))
+    assert out_of_memory(RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"))
+    assert not out_of_memory(torch.AcceleratorError("CUDA error: an illegal memory access was encountered"))
+
+
 def test_a_tensor_made_aside_is_complete_and_reserved_for_the_computing_stream(monkeypatch):
     events = []
 

@@ -17,6 +17,7 @@ from tmask_cache.runs.predictions import vectors
 from tmask_cache.settings import DataSettings
 from tmask_cache.system.memory import Budget
 from tmask_cache.tmask.rules import Mask
+from tmask_cache.train import scoring
 from tmask_cache.train.learner import Learner, Recipe
 from tmask_cache.train.loading import load_probe
 from tmask_cache.train.memory import Pace, plan_pace
@@ -134,3 +135,15 @@ def test_scoring_passes_shrink_when_the_device_runs_out_of_memory(world, monkeyp
     data, budget = Data(Workspace(world.workspace), DataSettings()), Budget.measure(torch.device("cpu"), None)
     (outputs,) = apply_models(run, [load_probe(run, budget.device)], data, data.val.clips, budget)
     np.testing.assert_allclose(outputs.logits, vectors(run.predictions(), "logits")[: len(data.val.clips)], atol=1e-5)
+
+
+def test_a_sweep_scores_only_as_many_runs_at_once_as_it_can_hold(world, monkeypatch):
+    runs = [world.train(probe="tempo", epochs=1, lr=lr) for lr in (0.001, 0.002, 0.003)]
+    data, cpu, together = Data(Workspace(world.workspace), DataSettings()), torch.device("cpu"), []
+    monkeypatch.setattr(scoring, "apply_models", lambda *given: together.append(len(given[1])) or apply_models(*given))
+    # Four rows of 640 channels and 16 patches for each of 30 clips: 0.3 MB a run.
+    scored = scoring.score_runs(
+        runs, [load_probe(run, cpu) for run in runs], data, data.scored("test"), Budget(cpu, 1_500_000)
+    )
+    assert together == [1, 1, 2, 2]
+    assert [run.validation_loss for run in scored] == pytest.approx([run.validation_loss for run in runs], abs=1e-5)

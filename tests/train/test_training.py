@@ -11,6 +11,7 @@ import tmask_cache as tc
 from tests.processes import Job
 from tmask_cache.bench import textbook
 from tmask_cache.probes.step import StepProbe
+from tmask_cache.runs.metrics import score
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import list_runs
 from tmask_cache.system.memory import Budget
@@ -154,6 +155,18 @@ def test_test_clips_have_no_influence_on_training(world):
     blind = world.train()
     assert (blind.tau, blind.test) == (run.tau, None)
     assert_identical(outcome(blind) | {"logits": 0}, expected | {"logits": 0})
+
+
+def test_a_run_whose_test_clips_are_gone_no_longer_needs_their_masks(world):
+    run = world.train(probe="tempo", epochs=1)
+    (run.folder / "masks.safetensors").unlink()
+    world.edit_manifest(lambda text: "".join(row for row in text.splitlines(True) if ",test," not in row))
+    again = world.train(probe="tempo", epochs=1)
+    assert (again.folder, again.test, again.validation, again.damage()) == (run.folder, None, run.validation, [])
+
+
+def test_a_nan_is_never_a_hit():
+    assert score(np.array([[np.nan, 0], [np.nan, np.nan], [1, np.nan], [1, 0]]), np.zeros(4, int)).top1 == 25
 
 
 def test_balance_shifts_the_logits_against_the_common_class(world):

@@ -36,7 +36,7 @@ class SelfAttentionProbe(Probe):
         """Dropping masked keys saves work but goes clip by clip, which suits a CPU. Masking them suits a GPU."""
         x, dtype = clips.tokens.flatten(1, 2), clips.tokens.dtype
         keep = None if clips.keep is None else clips.keep.flatten(1)
-        normed = F.layer_norm(x, x.shape[-1:], eps=NORM_EPSILON)
+        normed = F.layer_norm(x, x.shape[-1:], eps=NORM_EPSILON).to(dtype)  # CUDA's autocast gives float32.
         weight, bias = _folded(self.token_norm, self.attention.in_proj_weight, self.attention.in_proj_bias, dtype)
         projections = list(zip(weight.chunk(3), bias.chunk(3), strict=True))
         attend = _attend_clip_by_clip if drop_keys else fused.attend

@@ -19,7 +19,8 @@ def label_ranks(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """How many classes are preferred to each clip's own: 0 is a correct prediction. Ties go to the earlier class."""
     known = labels < logits.shape[1]
     true = np.take_along_axis(logits, np.where(known, labels, 0)[:, None], axis=1)
-    ahead = (logits > true) | ((logits == true) & (np.arange(logits.shape[1]) < labels[:, None]))
+    # Written so that a NaN is never a hit.
+    ahead = ~(logits <= true) | ((logits == true) & (np.arange(logits.shape[1]) < labels[:, None]))
     return np.where(known, ahead.sum(1), np.iinfo(np.int64).max)
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tmask_cache.data.selection import LeftOut, label_numbers
 from tmask_cache.runs.metrics import cross_entropy, score
 from tmask_cache.runs.predictions import Results, summarise, vectors
-from tmask_cache.runs.record import Run, now
+from tmask_cache.runs.record import SCORE_FILES, Run, now
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ def record_scores(
     run: Run, tested: Tested, predictions: pa.Table | None, masked: Mapping[str, np.ndarray] | None = None
 ) -> Run:
     """Save a run with its results. `predictions` has its validation and test clips, and `masked` is by view."""
-    update = {"test_data": tested.digest, "manifest": dict(tested.annotations), "finished": now()}
+    # An earlier scoring's file may not be written again, and the run must then no longer need it.
+    kept = {name: checksum for name, checksum in run.checksums.items() if name not in SCORE_FILES}
+    update = {"test_data": tested.digest, "manifest": dict(tested.annotations), "finished": now(), "checksums": kept}
     scores: dict[str, object] = {"validation": None, "validation_loss": None, "test": None}
     frequency = None
     if predictions and not np.isfinite(vectors(predictions, "logits")).all():

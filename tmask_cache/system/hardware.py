@@ -92,8 +92,9 @@ def backbone_precision(asked: str, device: torch.device) -> str:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """MPS and the CPU raise a plain RuntimeError for it."""
-    worded = type(error) is RuntimeError and re.search("out of memory|can't allocate memory", str(error))
+    """Only PyTorch's CUDA allocator raises OutOfMemoryError. The driver, cuBLAS, MPS and the CPU say it in words."""
+    words = "out of memory|can't allocate memory|STATUS_ALLOC_FAILED"
+    worded = type(error) in (RuntimeError, torch.AcceleratorError) and re.search(words, str(error))
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(worded)
 
 

@@ -79,3 +79,4 @@ def reusing_freed_memory(device: torch.device) -> Iterator[None]:
     finally:
         for setting, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 2**25), (_TRIM_THRESHOLD, 2**26)):
             libc.mallopt(setting, value)
+        libc.malloc_trim(0)  # Else the next budget would count what is kept as in use.

@@ -31,11 +31,12 @@ class Pace:
         while True:
             try:
                 return work()
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error) or self.clips_at_once == 1:
                     raise
             # Outside the handler, whose traceback would keep the failed attempt's tensors alive.
             self.clips_at_once //= 2
+            torch.cuda.empty_cache()  # CUDA's libraries cannot use the memory that PyTorch keeps for later.
             log.info(f"The device ran out of memory. Going on with {self.clips_at_once:,} clips at a time.")
 
 
@@ -50,8 +51,8 @@ def step_bytes(models: Sequence[Model], shape: Shape, clips: int, device: torch.
     if not models[0].probe.reads_patches:
         return size
     values = tokens * shape.dim
-    # The batch itself, and its stored form: being fetched, waiting and in use.
-    size += clips * values * (dtype.itemsize + FETCHES_AHEAD + 2)
+    # A training and a validation batch, and the stored form of one: being fetched, waiting and in use.
+    size += clips * values * (2 * dtype.itemsize + FETCHES_AHEAD + 2)
 
     def activations(model: Model) -> int:
         in_a_pass = min(clips, model.probe.clips_per_pass(tokens, device, model.train_queries) or clips)
@@ -60,9 +61,9 @@ def step_bytes(models: Sequence[Model], shape: Shape, clips: int, device: torch.
 
     # These come one after another, and each is freed before the next.
     measuring = 2 * 4 * min(clips * values, max(values, MEASURED_AT_ONCE[device.type == "cpu"]))
-    own_rule = 3 * 4 * clips * values * any(model.mask and model.mask.rule not in BUILT_IN for model in models)
+    users_rule = 3 * 4 * clips * values * any(model.mask and model.mask.rule not in BUILT_IN for model in models)
     stacks = sum(activations(model) for model in models if model.stackable)
-    return size + max(measuring, own_rule, stacks, *(activations(model) for model in models if not model.stackable))
+    return size + max(measuring, users_rule, stacks, *(activations(model) for model in models if not model.stackable))
 
 
 def plan_pace(models: Sequence[Model], shape: Shape, batch_size: int, budget: Budget) -> Pace:

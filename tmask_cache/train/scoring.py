@@ -58,6 +58,12 @@ def predictions_table(clips: ClipSet, outputs: Outputs) -> pa.Table:
 def score_runs(runs: Sequence[Run], models: Sequence[Model], data: Data, test: PartClips, budget: Budget) -> list[Run]:
     """Score and save runs that share their batches."""
     parts = [clips for clips in (data.val.clips, test.clips) if len(clips)]
+    shape = run_shape(runs[0])
+    width = max(getattr(model.probe.classifier, "in_features", shape.dim) for model in models) + shape.patches
+    # Each run holds float32 rows for a clip's three windows, and their mean.
+    if (half := len(runs) // 2) and 4 * 4 * width * len(runs) * sum(map(len, parts)) > budget.host // 2:
+        halves = slice(half), slice(half, None)
+        return [run for some in halves for run in score_runs(runs[some], models[some], data, test, budget)]
     found = [apply_models(runs[0], models, data, clips, budget) for clips in parts]
     scored = []
     for run, model, *outputs in zip(runs, models, *found, strict=True):

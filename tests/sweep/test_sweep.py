@@ -99,6 +99,7 @@ def test_a_dry_run_lists_runs_and_missing_extraction_and_writes_nothing(world):
     assert "extract --backbone clip-vit-b16" in listed["missing"][0]
     assert world.cli("sweep", file).exit_code == 1
     assert set(world.workspace.rglob("*")) - before <= {
+        world.workspace / "sources.json",  # What is known of the videos, so that they are not hashed again.
         *world.workspace.rglob("thresholds"),
         *world.workspace.glob("thresholds/*"),
     }

@@ -13,11 +13,9 @@ from tmask_cache.bench import textbook
 from tmask_cache.probes.step import StepProbe
 from tmask_cache.runs.metrics import score
 from tmask_cache.runs.predictions import vectors
-from tmask_cache.runs.record import list_runs
 from tmask_cache.system.memory import Budget
 from tmask_cache.train.loading import load_probe
 from tmask_cache.train.optimiser import AdamW, fresh_state, schedule
-from tmask_cache.workspace import Workspace
 
 TEXTBOOK = {
     "attn": textbook.textbook_attn,
@@ -33,6 +31,11 @@ def outcome(run):
     found = {name: weights.clone() for name, weights in found[0].items()} | {"logits": torch.tensor(found[1])}
     shutil.rmtree(run.folder)
     return found
+
+
+def only_run(world):
+    (folder,) = world.workspace.glob("runs/*")
+    return tc.load_run(folder)
 
 
 def assert_identical(first, second):
@@ -87,9 +90,7 @@ def test_with_almost_no_memory_training_goes_clip_by_clip_to_the_same_result(wor
     expected = outcome(world.train())
     result = world.cli("train-probe", "--epochs", 3, "--batch-size", 8, "--precision", "float32", "--memory-gb", 0.01)
     assert "streamed from disk" in result.stderr
-    torch.testing.assert_close(
-        outcome(*list_runs(Workspace(world.workspace)))["logits"], expected["logits"], atol=2e-3, rtol=0
-    )
+    torch.testing.assert_close(outcome(only_run(world))["logits"], expected["logits"], atol=2e-3, rtol=0)
 
 
 def test_passes_shrink_when_the_device_runs_out_of_memory(world, monkeypatch):
@@ -124,7 +125,7 @@ def test_training_resumes_after_a_kill_to_the_same_result(world, after_writes):
 def test_a_diverged_probe_is_reported_and_never_scored(world, probe, lr):
     with pytest.raises(tc.UserError, match="diverged"):
         world.train(probe=probe, lr=lr)
-    (run,) = list_runs(Workspace(world.workspace))
+    run = only_run(world)
     assert (run.status, run.test, run.validation) == ("diverged", None, None)
     with pytest.raises(tc.UserError, match="diverged"):
         tc.evaluate_run(run.folder)

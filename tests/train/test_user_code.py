@@ -83,6 +83,7 @@ def test_predict_applies_the_rule_as_evaluate_does(world):
         ({"probe_option": "width=4"}, "The probe step takes"),
         ({"probe": CODE + "Incomplete"}, "needs a method `embed"),
         ({"probe": CODE + "Tied", "probe_option": "fault=lazy"}, "lazy layer"),
+        ({"probe": CODE + "Tied", "probe_option": "fault=frozen"}, "no weight to train"),
         ({"probe": CODE + "Tied", "probe_option": "fault=classes"}, "4 logits, and there are 3 classes"),
     ],
 )

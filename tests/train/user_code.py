@@ -53,6 +53,7 @@ class Embedding(tc.Probe):
 class Incomplete(tc.Probe):
     def __init__(self, shape):
         super().__init__()
+        self.layer = nn.Linear(1, 1)
 
 
 SUBCLASSES = {
@@ -107,6 +108,8 @@ class Tied(tc.AttentiveProbe):
         self.mlp_norm = self.token_norm
         last = nn.LazyLinear(shape.classes) if fault == "lazy" else nn.Linear(shape.dim, shape.classes + bool(fault))
         self.classifier = nn.Sequential(nn.BatchNorm1d(shape.dim), last)
+        if fault == "frozen":
+            self.requires_grad_(False)
 
 
 class Rectified(tc.Probe):

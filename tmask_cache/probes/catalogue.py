@@ -79,6 +79,8 @@ def build_probe(name: str, shape: Shape, seed: int = 0, options: Mapping[str, An
         built: Any = named_class(name)(shape, **options or {})
     if any(map(nn.parameter.is_lazy, built.parameters())):
         raise UserError(f"The probe {name} has a lazy layer. Give each layer its input size, from `shape`.")
+    if not any(parameter.requires_grad for parameter in built.parameters()):
+        raise UserError(f"The probe {name} has no weight to train. Keep its layers in modules, and unfreeze one.")
     if issubclass(kind := probe_class(name), LogitsProbe):
         return kind(built, shape)
     if not hasattr(built, "classifier") or type(built).embed is Probe.embed:

@@ -185,11 +185,6 @@ def read_run(folder: Path) -> Run:
     return Run.read(folder / RECORD).model_copy(update={"folder": folder})
 
 
-def list_runs(workspace: Workspace) -> list[Run]:
-    """The finished runs, oldest first."""
-    return sorted((read_run(file.parent) for file in workspace.runs.glob(f"*/{RECORD}")), key=lambda run: run.finished)
-
-
 def load_run(run: PathLike, workspace: PathLike | None = None) -> Run:
     """A run by its folder, by its name in the workspace, or by any result that stands for one run."""
     if not isinstance(run, str | os.PathLike):

@@ -108,7 +108,7 @@ def _complete(plans: list[Plan], device: torch.device, memory_gb: float | None) 
 def _train(plans: list[Plan], budget: Budget) -> None:
     """Leaves each run with its weights and a record that has no scores yet."""
     for record in (path for plan in plans if (path := plan.folder / RECORD).exists()):
-        log.info(f"{record} is damaged, so that run is trained again.")
+        log.info(f"{record} is damaged or its base has changed, so that run is trained again.")
     began, device = time.perf_counter(), budget.device
     models, lesson = plans[0].prepare(plans, budget)
     loading, learners = time.perf_counter() - began, []

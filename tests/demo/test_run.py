@@ -16,7 +16,7 @@ def test_the_demo_keeps_to_its_own_workspace_ends_in_a_report_and_reuses_its_wor
     page = first.page.read_text(encoding="utf-8")
     assert "This data is synthetic" in page and "Accuracy against camera distance" in page and "Quoted" not in page
 
-    monkeypatch.setattr(study, "write_records", lambda *_: first.files)
+    monkeypatch.setattr(study, "build_report", lambda *_, **__: first)
     second = tc.run_demo(compute=tc.Compute(device="cpu"), settings=settings, drivers=3)
     assert (second.frames, {run.status for run in second.runs}) == (0, {"reused"})
 

@@ -1,5 +1,7 @@
 """Rates, fits, and sources whose frames the first release chose otherwise."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -31,6 +33,14 @@ def test_seconds_wait_for_a_rate_and_follow_it(name, tmp_path, backbone):
             tc.fit_threshold(None, imported(tmp_path, backbone, [f"{name},x,train,1,2"], TIMED, **rate).workspace)
 
 
+def test_a_released_cache_does_not_go_on_serving_seconds_at_an_assumed_rate(tmp_path, backbone):
+    (tmp_path / "data").mkdir()
+    encode(tmp_path / "data/a.mjpeg", moving_square("right")[..., None].repeat(3, -1), "")
+    as_released(imported(tmp_path, backbone, ["a.mjpeg,x,train"]).extract().cache)
+    with pytest.raises(tc.UserError, match="No frame rate"):
+        tc.fit_threshold(None, imported(tmp_path, backbone, ["a.mjpeg,x,train,0,0.32"], TIMED).workspace)
+
+
 def test_released_folders_keep_their_frames_and_runs_until_another_rate_is_given(tmp_path, backbone, caplog):
     world = image_study(tmp_path, backbone)
     with caplog.at_level("INFO", "tmask_cache"):
@@ -50,12 +60,14 @@ def test_released_tokens_of_first_pages_do_not_serve_a_folder_of_stacks(tmp_path
     for number, stack in enumerate(moving_square("right").reshape(2, 4, 28, 28)):
         first, *rest = map(Image.fromarray, stack)
         first.save(tmp_path / f"data/a/{number}.tif", save_all=True, append_images=rest)
-    world = imported(tmp_path, backbone, ["a,x,train"])
+    shutil.copytree(tmp_path / "data/a", tmp_path / "data/b")
+    world = imported(tmp_path, backbone, ["a,x,train", "b,x,test"])
     with monkeypatch.context() as patch:
         patch.setattr(images, "_tiff_pages", lambda file, image: [0])
         as_released(world.extract(sampling="spread").cache)
-    assert world.extract().frames_reused == 0
+    assert world.extract(part="train").frames_reused == 0
     assert tc.open_cache(world.cache).frames("a").tolist() == [0, 2, 5, 7]
+    assert len(tc.open_cache(world.cache).videos["b"].microseconds) == 8
 
 
 def wide(root, backbone):

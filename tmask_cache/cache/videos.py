@@ -17,9 +17,12 @@ from tmask_cache.errors import CacheError
 from tmask_cache.system.files import digest, replacing
 
 IMAGES_FPS = 30
+BARE_STREAM_FPS = 25
+"""What FFmpeg takes for a stream that states no rate."""
 GreyRange = tuple[int, int]
 """The values of a 16-bit source that become black and white."""
 
+_BARE_SUFFIXES = (".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".obu")
 _COLUMNS = {"name": pa.string(), "id": pa.int64(), "size": pa.int64(), "stamp": pa.string(), "seek": pa.binary()}
 _SCHEMA = pa.schema({**_COLUMNS, "reading": pa.string(), "microseconds": pa.large_list(pa.int64())})
 
@@ -68,7 +71,10 @@ class Video:
         """The given or nominal rate behind `microseconds`. None if the source states its times."""
         if self.reading:
             return self.reading.fps or self.reading.nominal_fps
-        # Format 1 shows it only for a folder of images, whose seek index is a version's tag alone.
+        # Format 1 shows a folder of images by a seek index that is a tag alone. Of a bare stream it leaves a doubt,
+        # which `extract` settles.
+        if self.name.lower().endswith(_BARE_SUFFIXES) and 10**6 // BARE_STREAM_FPS in self.microseconds[1:2]:
+            return BARE_STREAM_FPS
         return IMAGES_FPS if self.seek == b"tmask-seek 1\n" else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.cache.videos import IMAGES_FPS, Video
+from tmask_cache.cache.videos import Video
 from tmask_cache.errors import some
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.system.command_line import command_line
@@ -27,7 +27,7 @@ def rate_fault(workspace: Workspace, manifest: Manifest, clips: pa.Table, videos
                 f"Give the rate: `{command}`, then run `tmask-cache extract`."
             )
     for name, video in unrated.items():
-        wanted = manifest.video_fps or (video.reading.nominal_fps if video.reading else IMAGES_FPS)
+        wanted = manifest.video_fps or (video.reading.nominal_fps if video.reading else video.outside_fps)
         if video.outside_fps != wanted:
             return (
                 f"{manifest.path(name)} was extracted at {video.outside_fps:g} frames a second, and --video-fps is now "

@@ -44,7 +44,8 @@ def apply_ranges(
     caches: Sequence[TokenCache],
 ) -> Ranged:
     """`caches` are those to be filled."""
-    if not any(map(is_deep, videos.values())):
+    # Once one video is read otherwise than format 1 read it, all that the caches hold from then are looked at.
+    if not any(video.reading and (video.reading.deep_grey or video.reading.frames) for video in videos.values()):
         return Ranged(dict(videos), {}, {})
     pairs = manifest.table.group_by("video").aggregate([("view", "min")])
     view_of = dict(zip(pairs["video"].to_pylist(), pairs["view_min"].to_pylist(), strict=True))

@@ -12,7 +12,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from tmask_cache.cache.videos import IMAGES_FPS, GreyRange, Video
+from tmask_cache.cache.videos import BARE_STREAM_FPS, IMAGES_FPS, GreyRange, Video
 from tmask_cache.errors import VideoError
 from tmask_cache.manifest.footage import source_files
 from tmask_cache.video import nal
@@ -28,8 +28,6 @@ from tmask_cache.video.truncation import check_transport, check_whole, truncated
 _TRIAL_FRAMES = 12
 # H.264 and HEVC hold at most 16 pictures, so none is shown further than that ahead of its place in the file.
 _MAX_REORDER = 16
-# What FFmpeg takes for a stream that states no rate.
-_BARE_FPS = 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +89,9 @@ def _scan_images(path: Path) -> tuple[Timeline, Traits]:
 
 def _traits(video: VideoFile) -> Traits:
     frames = "" if video.stream is video.streams[0] else f"stream {video.stream.index}"
-    return Traits(frames, None if video.states_rate else _BARE_FPS, is_deep_grey(video.stream.codec_context.format))
+    return Traits(
+        frames, None if video.states_rate else BARE_STREAM_FPS, is_deep_grey(video.stream.codec_context.format)
+    )
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,9 @@ def _import_path(value: Any) -> Any:
 
 def parse_options(typed: Any) -> Any:
     """`["k=4", "mode=max"]` as a dictionary. A value is a number, true, false, none or a list if it can be."""
+    if isinstance(typed, dict):  # As a run's record will hold them: tuples as lists, and NumPy's numbers as Python's.
+        plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in typed.items()}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in plain.items()}
     if not isinstance(typed, str | list | tuple):
         return typed
     options = {}

@@ -15,7 +15,7 @@ from tests.backbones import tiny
 from tmask_cache.backbones import forward, fused
 from tmask_cache.backbones.catalogue import load_backbone
 from tmask_cache.backbones.precision import LowPrecision
-from tmask_cache.backbones.products import Packed, Scratch, Strassen, unfused_attention
+from tmask_cache.backbones.products import Packed, Strassen, ThreadBuffers, unfused_attention
 
 ACTIVATIONS = {
     "none": lambda x: x,
@@ -50,7 +50,7 @@ def test_products_are_linear_layers(rows, inputs, outputs, activation):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(3, rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
     expected = ACTIVATIONS[activation](x @ weight.T + bias)
-    torch.testing.assert_close(Strassen(weight, bias, activation, Scratch())(x), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(Strassen(weight, bias, activation, ThreadBuffers())(x), expected, atol=1e-4, rtol=1e-4)
     if torch.backends.mkldnn.is_available():
         torch.testing.assert_close(Packed(weight, bias, activation)(x), expected, atol=1e-4, rtol=1e-4)
 

@@ -5,7 +5,7 @@ import torch
 import tmask_cache as tc
 from tests.worlds import World
 from tmask_cache.bench import run, synthetic, textbook
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.video.timeline import scan
 
@@ -39,7 +39,7 @@ def test_quick_leaves_out_the_commands_and_repeats_only_if_asked(tmp_path, monke
 
 
 def test_synthetic_tokens_are_masked_like_the_papers(tmp_path):
-    data = Data(synthetic.token_workspace(tmp_path, {"v": {"train": 8}}, 64, 32), tc.DataSettings())
+    data = CachedClips(synthetic.token_workspace(tmp_path, {"v": {"train": 8}}, 64, 32), tc.DataSettings())
     keep = textbook.textbook_mask(torch.stack(list(middle_windows(data, np.arange(8)))), synthetic.TAU)
     assert 1 - keep.float().mean().item() == pytest.approx(0.19, abs=0.015)
 

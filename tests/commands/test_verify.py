@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import tmask_cache as tc
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.runs.thresholds import latest_threshold
 from tmask_cache.system.command_line import suggested
 from tmask_cache.system.tensors import save_tensors
@@ -98,7 +98,7 @@ def test_released_files_are_counted_and_must_at_least_be_readable(tmp_path):
 
 def test_no_other_threshold_stands_in_for_a_damaged_one(world):
     def latest(**settings):
-        data = Data(Workspace(world.workspace), tc.DataSettings(**settings))
+        data = CachedClips(Workspace(world.workspace), tc.DataSettings(**settings))
         return latest_threshold(data.workspace, data.cache.identity.fingerprint, data.threshold_digest)
 
     other = tc.fit_threshold(tc.ThresholdSettings(min_frames=20), world.workspace)

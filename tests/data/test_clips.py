@@ -7,7 +7,7 @@ import pytest
 
 import tmask_cache as tc
 from tests import worlds
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.train.thresholds import choose_clips
 from tmask_cache.workspace import Workspace
 
@@ -62,10 +62,10 @@ def test_several_training_views_must_be_chosen_between(world):
 
 
 def test_a_run_is_refused_with_another_cache(world):
-    run, own = world.train(), world.cache
+    run, first = world.train(), world.cache
     other = world.extract(storage="float16").cache
     assert tc.evaluate_run(run.folder) == run.test
-    with pytest.raises(tc.UserError, match=f"trained on the cache {own.name}"):
+    with pytest.raises(tc.UserError, match=f"trained on the cache {first.name}"):
         tc.evaluate_run(run.folder, cache=other.name)
 
 
@@ -80,7 +80,7 @@ def test_the_latest_threshold_is_used_but_only_for_its_own_sampling(world):
 
 
 def test_threshold_clips_are_full_and_spread_over_the_recordings(world):
-    clips = Data(Workspace(world.workspace), tc.DataSettings()).train.clips
+    clips = CachedClips(Workspace(world.workspace), tc.DataSettings()).train.clips
     chosen = choose_clips(clips, 6, seed=3)
     assert np.unique(clips.videos[chosen], return_counts=True)[1].tolist() == [2, 2, 2]
     assert not clips.pools.short[choose_clips(clips, 100, seed=3)].any()

@@ -6,14 +6,14 @@ import pytest
 import tmask_cache as tc
 from tests.extract.studies import imported, moving_square, write_images
 from tmask_cache.data import replaced
-from tmask_cache.data.clips import Data, Replaced
+from tmask_cache.data.clips import CachedClips, Replaced
 from tmask_cache.extract import sources
 from tmask_cache.settings import DataSettings
 from tmask_cache.workspace import Workspace
 
 
 def look(world, quiet=False):
-    return Data(Workspace(world.workspace), DataSettings(), quiet=quiet).train
+    return CachedClips(Workspace(world.workspace), DataSettings(), quiet=quiet).train
 
 
 def change_a_byte(path):

@@ -15,7 +15,7 @@ from tests.system.stand_ins import GIB, pretend_cuda
 from tmask_cache.bench.synthetic import token_workspace
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.shards import RowArray
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.data.store import RowStore
 from tmask_cache.errors import CacheError
 from tmask_cache.settings import DataSettings
@@ -41,7 +41,9 @@ class SeparateBudget(Budget):
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     """A cache of two shards, its arrays as zarr-python reads them, and a row's size."""
-    cache = Data(token_workspace(tmp_path_factory.mktemp("store"), {"v": {"train": 16}}, 4, 8), DataSettings()).cache
+    cache = CachedClips(
+        token_workspace(tmp_path_factory.mktemp("store"), {"v": {"train": 16}}, 4, 8), DataSettings()
+    ).cache
     plain = {name: torch.from_numpy(zarr.open_array(cache.path / name, mode="r")[:300]) for name in NAMES}
     return SimpleNamespace(cache=cache, plain=plain, row_bytes=sum(rows[0].nbytes for rows in plain.values()))
 

@@ -15,7 +15,7 @@ from tmask_cache.demo.camera import CAMERAS
 from tmask_cache.demo.figure import Driver, perform
 from tmask_cache.demo.interior import Backdrop
 from tmask_cache.demo.painter import paint
-from tmask_cache.demo.recording import Run
+from tmask_cache.demo.recording import Recording
 from tmask_cache.errors import UserError
 
 VIEWS = {
@@ -99,7 +99,7 @@ def test_splits_divide_the_drivers_and_every_part_has_every_class(root):
 @pytest.mark.parametrize("view", VIEWS)
 def test_calibration_and_frame_numbers_put_the_bottle_where_the_video_shows_it(root, view):
     rng = np.random.default_rng([0, 1])
-    run, cameras = Run.staged(1, rng), {mount.folder: mount.nudged(rng) for mount in CAMERAS}
+    run, cameras = Recording.staged(1, rng), {mount.folder: mount.nudged(rng) for mount in CAMERAS}
     world = cameras["inner_mirror"]
     rows = [row for row in table(root, view) if row["participant_id"] == 1]
     stem = root / view / rows[0]["file_id"]

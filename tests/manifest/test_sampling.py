@@ -50,7 +50,7 @@ def test_a_clip_too_short_for_a_window_is_spread():
     st.sampled_from([2, 7.5, 30]),
 )
 def test_the_grid_holds_the_frame_nearest_to_each_tick(gaps, fps):
-    videos = [np.cumsum([0, *own]) * 1000 for own in gaps]
+    videos = [np.cumsum([0, *steps]) * 1000 for steps in gaps]
     found = np.split(
         on_grid(np.concatenate(videos), fps, np.array([len(v) for v in videos])),
         np.cumsum([len(v) for v in videos])[:-1],

@@ -5,9 +5,7 @@ import csv
 import html
 import io
 import json
-import os
 import re
-import shutil
 import subprocess
 from xml.etree import ElementTree
 
@@ -16,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tmask_cache as tc
+from tests.programs import program
 from tests.report.made import HOSTILE, Made
 from tmask_cache.manifest.poses import Pose
 from tmask_cache.report.render.document import Chapter, Number, Section, Table
@@ -36,12 +35,6 @@ MEASURE = """<script>onload = () => {
     dangling: all("a[href^='#']").filter(link => !document.querySelector(link.hash)).length,
   });
 }</script>"""
-
-
-def program(*names):
-    if found := next(filter(None, map(shutil.which, names)), None):
-        return found
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tmask_cache.data.batches import clip_source
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import BUILT_IN, build_probe
 from tmask_cache.probes.step import StepProbe
@@ -50,7 +50,7 @@ class Counting(TorchDispatchMode):
 
 def trainer_on_meta(world, ways, budget):
     """The meta device takes the forms that a GPU does. It holds no values, so any wait for one raises."""
-    data = Data(Workspace(world.workspace), DataSettings())
+    data = CachedClips(Workspace(world.workspace), DataSettings())
     shape, labels = data_shape(data), data.labels(data.train.clips)
     models = [Model(build_probe(name, shape), *way, precision="bfloat16") for name, *way in ways]
     recipes = [Recipe(0, 2, 10, 1e-3 / (1 + number), 0.05, balance=True) for number in range(len(models))]
@@ -132,14 +132,14 @@ def test_scoring_passes_shrink_when_the_device_runs_out_of_memory(world, monkeyp
         return embed(self, clips)
 
     monkeypatch.setattr(StepProbe, "embed", tight)
-    data, budget = Data(Workspace(world.workspace), DataSettings()), Budget.measure(torch.device("cpu"), None)
+    data, budget = CachedClips(Workspace(world.workspace), DataSettings()), Budget.measure(torch.device("cpu"), None)
     (outputs,) = apply_models(run, [load_probe(run, budget.device)], data, data.val.clips, budget)
     np.testing.assert_allclose(outputs.logits, vectors(run.predictions(), "logits")[: len(data.val.clips)], atol=1e-5)
 
 
 def test_a_sweep_scores_only_as_many_runs_at_once_as_it_can_hold(world, monkeypatch):
     runs = [world.train(probe="tempo", epochs=1, lr=lr) for lr in (0.001, 0.002, 0.003)]
-    data, cpu, together = Data(Workspace(world.workspace), DataSettings()), torch.device("cpu"), []
+    data, cpu, together = CachedClips(Workspace(world.workspace), DataSettings()), torch.device("cpu"), []
     monkeypatch.setattr(scoring, "apply_models", lambda *given: together.append(len(given[1])) or apply_models(*given))
     # Four rows of 640 channels and 16 patches for each of 30 clips: 0.3 MB a run.
     scored = scoring.score_runs(

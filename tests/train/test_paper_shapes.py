@@ -12,7 +12,7 @@ from tmask_cache.bench import textbook
 from tmask_cache.bench.synthetic import TAU, token_workspace
 from tmask_cache.cache.quantise import dequantise
 from tmask_cache.data.batches import ClipSource
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.settings import DataSettings
@@ -78,7 +78,7 @@ def test_a_sweep_learns_and_scores_as_the_textbook_does(device, precision, patch
     assert len(swept.runs) == 12 and "ran out of memory" not in caplog.text
     assert "is not used here" not in caplog.text or torch.cuda.get_device_capability() < (8, 0)
 
-    data = Data(workspace, DataSettings())
+    data = CachedClips(workspace, DataSettings())
     train, val = data.train.clips, data.val.clips
     labels = torch.from_numpy(data.labels(train)).to(device)
     updates = [

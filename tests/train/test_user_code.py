@@ -204,3 +204,8 @@ def test_calibration_never_mixes_the_embeddings_of_edited_and_earlier_code(world
         tc.calibrate_run(run, settings)
     write_module(code.format("1.0"))
     assert tc.calibrate_run(run, settings).test
+
+
+def test_options_from_python_are_stored_as_json_has_them():
+    settings = tc.ProbeSettings(mask_option={"k": np.int64(4), "frames": (0, 1)})
+    assert settings == tc.ProbeSettings(mask_option=["k=4", "frames=[0, 1]"])

@@ -40,8 +40,8 @@ def test_a_file_needs_no_cache_and_gives_a_run_that_can_be_evaluated(fresh_world
     assert (run.settings["base_probe"], run.class_counts) == ("swin", [6, 6, 6])
     saved = run.predictions()
     for clip, embedding in zip(saved.to_pylist(), vectors(saved, "embedding"), strict=True):
-        own = (columns["video"] == clip["video"]) & (columns["start_frame"] == clip["start_frame"])
-        np.testing.assert_array_equal(embedding, columns["embeddings"][own][0].astype(np.float32))
+        clip_rows = (columns["video"] == clip["video"]) & (columns["start_frame"] == clip["start_frame"])
+        np.testing.assert_array_equal(embedding, columns["embeddings"][clip_rows][0].astype(np.float32))
     assert tc.evaluate_run(run.folder) == run.test
     assert list(tc.evaluate_run(run.folder, views=["side"]).views) == ["side"]
     assert tc.evaluate_run(run.folder, part="val").trained_view.clips == 6

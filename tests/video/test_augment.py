@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tmask_cache as tc
 from tests.worlds import PARTS, SIZE, write_video
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.manifest.sampling import variant_numbers
 from tmask_cache.video.augment import variant_pixels
 from tmask_cache.video.pixels import Picture, Resizer
@@ -34,7 +34,7 @@ def read_off(variant):
 
 def variant_tokens(world, count, flip=False):
     """The training clips' tokens, [1 + count, positions, patches, dim]."""
-    data = Data(Workspace(world.workspace), tc.DataSettings())
+    data = CachedClips(Workspace(world.workspace), tc.DataSettings())
     clips = data.augmented(count, flip)
     tokens = []
     for number in range(count + 1):

@@ -4,6 +4,8 @@ import subprocess
 
 import numpy as np
 
+from tests.programs import program
+
 WIDTH, HEIGHT, BITS = 96, 64, 12
 
 H264 = "-c:v libx264 -preset veryfast -pix_fmt yuv420p -g 12 -sc_threshold 0 -bf 3 -b_strategy 0"
@@ -16,7 +18,7 @@ MPEG4 = "-c:v mpeg4 -q:v 3 -g 12 -bf 2"
 def ffmpeg(*arguments, stdin=None):
     """A string is split at spaces; a path is one argument. Returns standard output."""
     words = [word for item in arguments for word in (item.split() if isinstance(item, str) else [f"file:{item}"])]
-    done = subprocess.run(["ffmpeg", "-v", "error", "-y", *words], input=stdin or b"", capture_output=True)
+    done = subprocess.run([program("ffmpeg"), "-v", "error", "-y", *words], input=stdin or b"", capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout
 

@@ -8,13 +8,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tmask_cache.backbones.backbone import Affine, Backbone, BlockWeights, Standard
-from tmask_cache.backbones.products import Activation, Product, Scratch, Strassen, attention_for, product, strassen_pays
+from tmask_cache.backbones.products import (
+    Activation,
+    Product,
+    Strassen,
+    ThreadBuffers,
+    attention_for,
+    product,
+    strassen_pays,
+)
 
 
 class Block:
     """Products take and give `dtype`. The residual stream stays float32."""
 
-    def __init__(self, weights: BlockWeights, standard: Standard, dtype: torch.dtype, scratch: Scratch | None) -> None:
+    def __init__(
+        self, weights: BlockWeights, standard: Standard, dtype: torch.dtype, scratch: ThreadBuffers | None
+    ) -> None:
         def prepare(layer: Affine, activation: Activation = "none") -> Product:
             return Strassen(*layer, activation, scratch) if scratch else product(*layer, dtype, activation)
 
@@ -57,7 +67,7 @@ class Fused:
         start = backbone.input_of(standard.first_norm or backbone.layers[0], blank)
         self._tokens = start.shape[1]
         self._first_patch = self._tokens - (image_size // self._patch) ** 2
-        scratch = Scratch() if strassen_pays(backbone.dim, dtype, kernel.device) else None
+        scratch = ThreadBuffers() if strassen_pays(backbone.dim, dtype, kernel.device) else None
         self._start = F.pad(start, (0, 0, 0, self._tokens % 2 if scratch else 0))
         # Always float32: in float16 this one product puts CLIP's last tokens 2% off.
         self._embed = product(kernel.permute(0, 2, 3, 1).flatten(1), None, torch.float32)

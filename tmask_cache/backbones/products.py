@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tmask_cache.system.buffers import Buffers
 from tmask_cache.system.hardware import has_bfloat16
 
 Activation = Literal["none", "gelu", "gelu_tanh", "silu"]
@@ -60,16 +61,11 @@ class Packed:
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, self._activation, [], self._algorithm)
 
 
-class Scratch(threading.local):
+class ThreadBuffers(Buffers, threading.local):
     """Each thread's reused buffers. Fresh memory's page faults would cost all that `Strassen` gains."""
 
-    def __init__(self) -> None:
-        self._buffers: dict[Hashable, Tensor] = {}
-
     def take(self, use: Hashable, *shape: int) -> Tensor:
-        if use not in self._buffers or self._buffers[use].shape != shape:
-            self._buffers[use] = torch.empty(shape, dtype=torch.float32)
-        return self._buffers[use]
+        return self.get(use, torch.float32, *shape)
 
 
 class Strassen:
@@ -79,7 +75,7 @@ class Strassen:
     A result is overwritten by the thread's next product of the same shape and activation.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor, activation: Activation, scratch: Scratch) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, activation: Activation, scratch: ThreadBuffers) -> None:
         (b11, b12), (b21, b22) = (half.chunk(2, dim=1) for half in weight.T.chunk(2))
         t1 = b12 - b11
         t2 = b22 - t1

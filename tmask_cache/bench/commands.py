@@ -12,14 +12,14 @@ from tmask_cache.bench.timing import Rig, Row
 from tmask_cache.bench.training import paper_shape, textbook_steps
 from tmask_cache.commands.fit_threshold import fit_threshold
 from tmask_cache.commands.train_probe import train_probe
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.errors import UserError
 from tmask_cache.settings import Compute, ProbeSettings
 
 DRIVEACT_CLIPS = {"train": 6642, "val": 1430, "test": 2222}
 
 
-def command_rows(folder: Path, paper_shaped: Data, rig: Rig) -> Iterator[Row]:
+def command_rows(folder: Path, paper_shaped: CachedClips, rig: Rig) -> Iterator[Row]:
     parts = {"train": 34, "val": 4, "test": 4} if rig.small else DRIVEACT_CLIPS
     views = {"trained": parts} | {f"unseen{number}": {"test": parts["test"]} for number in range(5)}
     workspace = token_workspace(folder, views, 1, paper_shape(rig).dim)
@@ -36,8 +36,8 @@ def command_rows(folder: Path, paper_shaped: Data, rig: Rig) -> Iterator[Row]:
     yield Row("linear", "clips/s", rate, baseline, f"the same from patch tokens, {precision}")
     yield Row(f"linear, {settings.epochs} epochs on {parts['train']:,} clips, validated and scored", "s", seconds)
 
-    for where, own in (("small cache of full tokens", paper_shaped.workspace), ("large cache", workspace)):
-        seconds = rig.median_seconds(partial(fit_threshold, None, own))
+    for where, timed in (("small cache of full tokens", paper_shaped.workspace), ("large cache", workspace)):
+        seconds = rig.median_seconds(partial(fit_threshold, None, timed))
         yield Row(f"fit-threshold beyond start-up, {where}", "s", seconds)
 
     def run(words: list[str]) -> None:

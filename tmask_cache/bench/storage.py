@@ -10,11 +10,11 @@ import zarr
 
 from tmask_cache.bench.timing import Rate, Rig, Row
 from tmask_cache.cache.reader import TokenCache
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.data.store import RowStore
 
 
-def reading_rows(data: Data, rig: Rig) -> Iterator[Row]:
+def reading_rows(data: CachedClips, rig: Rig) -> Iterator[Row]:
     clips = data.train.clips
     windows = clips.rows[0, clips.pools.test_windows()[:, :, None] + np.arange(clips.pools.window)]
     if not rig.quick:

@@ -13,7 +13,7 @@ from tmask_cache.bench import textbook
 from tmask_cache.bench.synthetic import CLASSES, TAU, token_workspace
 from tmask_cache.bench.timing import Rate, Rig, Row
 from tmask_cache.data.batches import clip_source
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe
 from tmask_cache.settings import DataSettings, ProbeSettings
@@ -41,13 +41,13 @@ def paper_shape(rig: Rig) -> Shape:
     return Shape(16, 4, 64, CLASSES) if rig.small else Shape(16, 256, 768, CLASSES)
 
 
-def paper_shaped_data(folder: Path, rig: Rig) -> Data:
+def paper_shaped_data(folder: Path, rig: Rig) -> CachedClips:
     """One batch on a CPU. A GPU gets several, so that its queue fills."""
     shape, clips = paper_shape(rig), BATCH * (8 if rig.device.type == "cuda" else 1)
-    return Data(token_workspace(folder, {"view": {"train": clips}}, shape.patches, shape.dim), DataSettings())
+    return CachedClips(token_workspace(folder, {"view": {"train": clips}}, shape.patches, shape.dim), DataSettings())
 
 
-def our_steps(data: Data, rig: Rig, name: str, probes: int = 1, queries: int | None = None) -> Rate:
+def our_steps(data: CachedClips, rig: Rig, name: str, probes: int = 1, queries: int | None = None) -> Rate:
     """Clips per second in epochs after the first, which also measures each frame's distances.
 
     The probes of a sweep differ in their learning rates.
@@ -76,7 +76,7 @@ def our_steps(data: Data, rig: Rig, name: str, probes: int = 1, queries: int | N
     return rate
 
 
-def textbook_steps(data: Data, rig: Rig, name: str, probes: int = 1) -> tuple[Rate, str]:
+def textbook_steps(data: CachedClips, rig: Rig, name: str, probes: int = 1) -> tuple[Rate, str]:
     """Clips per second at the faster precision, which is also returned. The masks are given for free.
 
     On a CPU a batch is accumulated from passes of eight clips, of which one is timed.
@@ -106,7 +106,7 @@ def textbook_steps(data: Data, rig: Rig, name: str, probes: int = 1) -> tuple[Ra
     return lambda: rate(tokens, clips, models), str(tokens.dtype).removeprefix("torch.")
 
 
-def training_rows(data: Data, rig: Rig) -> Iterator[Row]:
+def training_rows(data: CachedClips, rig: Rig) -> Iterator[Row]:
     for probes, work in ((1, "attn"), (SWEEP, f"{SWEEP} attn probes in a sweep")):
         plain, precision = textbook_steps(data, rig, "attn", probes)
         ours, baseline = rig.in_turn([our_steps(data, rig, "attn", probes), plain])

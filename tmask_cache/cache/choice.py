@@ -122,7 +122,7 @@ def choose_sampling(layout: Layout, asked: Sampling) -> Sampling:
     if not matching:
         raise NotExtracted(
             f"The cache {layout.path.name} was not extracted for this sampling. It serves:{options}\n"
-            f"Use one of those, or run `tmask-cache extract {asked.options()}`."
+            f"Use one of those, or run `tmask-cache extract --cache {shlex.quote(layout.path.name)} {asked.options()}`."
         )
     if len(matching) > 1:
         raise UserError(f"The cache {layout.path.name} serves several samplings. Choose one:{options}")

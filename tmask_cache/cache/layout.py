@@ -19,7 +19,7 @@ from tmask_cache.system.files import check_version, digest, write_json
 FORMAT_VERSION = 2
 """Version 1 lacks the identity's `blocks` and `grey_ranges`, and its list of videos has no `reading` and another
 checksum. Both are read."""
-REPAIR = "Run `tmask-cache verify --repair`, then `tmask-cache extract`."
+REPAIR = "Run `tmask-cache verify --repair`, and then extract what it dropped."
 DESCRIPTIONS = ("records/zarr.json", "zarr.json")
 """The description is kept twice: it is the one thing that repair could not otherwise rebuild."""
 

@@ -94,7 +94,7 @@ class TokenCache:
             self.index.refuse_damage(absent)
             raise CacheError(
                 f"{absent}. The video has {len(found.microseconds):,} frames, and `frames(video)` lists the cached "
-                "ones. Run `tmask-cache extract` with a sampling that includes these."
+                "ones. Extract with a sampling that includes these."
             )
         return rows
 
@@ -135,7 +135,7 @@ class TokenCache:
         except KeyError:
             raise CacheError(
                 f"The cache {self.path.name} has no video {name!r}. It has: {some(self.videos, 3) or 'none'}. "
-                "Name the video as the manifest does, or run `tmask-cache extract`."
+                "Name the video as the manifest does, or extract it."
             ) from None
 
 

@@ -1,5 +1,6 @@
 """`extract`."""
 
+from collections import Counter
 from pathlib import Path
 
 import typer
@@ -59,7 +60,9 @@ def _suggest(cache: Path, settings: ExtractSettings, workspace: Workspace) -> No
     cached = tmask_cache.open_cache(cache).videos
     trainable, named = distinct(clips["view"]), manifest.view_names(settings.view)
     videos = zip(clips["view"].to_pylist(), clips["video"].to_pylist(), strict=True)
-    views = sorted({view for view, video in videos if view in named and video in cached})
+    views = [
+        view for view, _ in Counter(view for view, video in videos if view in named and video in cached).most_common()
+    ]
     if not views or (settings.part and "train" not in settings.part):
         return
     show.next_step(

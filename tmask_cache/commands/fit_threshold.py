@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.report.render.histogram import distance_histogram
 from tmask_cache.runs.thresholds import Threshold
 from tmask_cache.settings import ThresholdSettings
@@ -35,7 +35,7 @@ def fit_threshold(
 ) -> Fitted:
     """Fit tau on a few training clips. Probes on the same cache and clips use it from now on."""
     settings, workspace = settings or ThresholdSettings(), Workspace(workspace)
-    threshold = fit(Data(workspace, settings), settings)
+    threshold = fit(CachedClips(workspace, settings), settings)
     record = threshold.path(workspace)
     picture = destination(record.with_suffix(".png"), (".png",), [], _is_our_histogram, overwrite)
     draw_histogram(threshold, picture)

@@ -16,7 +16,7 @@ from tmask_cache.data.rates import rate_fault
 from tmask_cache.data.replaced import SourceCheck
 from tmask_cache.data.selection import LeftOut, Selection, label_numbers
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import Manifest
+from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.leaks import shared_frames
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.settings import DataSettings
@@ -46,7 +46,7 @@ class PartClips:
         return digest([self.clips.digest, self.clips.table.to_pydict(), left_out, self.skipped_views])
 
 
-class Data(Selection):
+class CachedClips(Selection):
     def __init__(
         self, workspace: Workspace, settings: DataSettings, manifest: Manifest | None = None, quiet: bool = False
     ) -> None:
@@ -117,7 +117,7 @@ class Data(Selection):
     def _select(self, part: str, views: Sequence[str], skip_views: bool) -> PartClips:
         table = self.clips(views, [part])
         clips, faults = locate_clips(table, self.cache, self.sampling)
-        self._refuse_replaced(clips)
+        self._refuse_replaced(clips, part)
         needed, held = clips.cached_frames(np.full(len(clips), part == "train"))
         outside = np.isin(np.arange(len(clips)), list(faults))
         too_short = (clips.ends - clips.starts < self.settings.min_frames) & ~outside
@@ -140,7 +140,7 @@ class Data(Selection):
                     f"{missing:,} of {annotated:,} {part} clips of {view} are not in the cache {self.cache.path.name}"
                     f" (videos: {some(self._lacking(table, clips, usable | too_short, view), 3)}). "
                     + "".join(f"{cause}. " for cause in causes[:1])
-                    + f"Run `{self.extract_command([view])}`, or leave them out with --exclude-missing."
+                    + f"Run `{self.extract_command([view])} --part {part}`, or leave them out with --exclude-missing."
                 )
             elif annotated:
                 left_out[view] = LeftOut(
@@ -170,14 +170,14 @@ class Data(Selection):
             words += ["--task", self.task, "--split", str(self.split)]
         return f"tmask-cache extract {shlex.join(words)} {self.sampling.options()}"
 
-    def _refuse_replaced(self, clips: ClipSet) -> None:
+    def _refuse_replaced(self, clips: ClipSet, part: str) -> None:
         """The videos need not be at hand. One that is must be what was encoded."""
         videos = {name: self.cache.videos[name] for name in clips.table["video"].unique().to_pylist()}
+        command = f"`{self.extract_command(distinct(clips.table['view']))} --part {part}`"
         check = SourceCheck.shared(self.workspace, self.manifest)
         if names := check.replaced(list(videos.values()), overview=self._quiet):
-            path = self.manifest.path(names[0])
-            raise Replaced(f"{path} has been replaced since it was encoded. Run `tmask-cache extract` again.")
-        if fault := rate_fault(self.workspace, self.manifest, clips.table, videos):
+            raise Replaced(f"{self.manifest.path(names[0])} has been replaced since it was encoded. Run {command}.")
+        if fault := rate_fault(self.workspace, self.manifest, clips.table, videos, command):
             raise Replaced(fault)
 
     @staticmethod

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from tmask_cache.cache.reader import TokenCache
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.data.selection import CLIP_COLUMNS, label_numbers
 from tmask_cache.errors import UserError
 from tmask_cache.settings import PARTS, DataSettings, Part
@@ -43,7 +43,7 @@ class ClipDataset(Dataset[tuple[Tensor, int]]):
         allowed = _WINDOWS if part == "train" else _WINDOWS[:3]
         if self.window not in allowed:
             raise UserError(f"The {part} clips have no window {window!r}. Give one of: {', '.join(allowed)}.")
-        data = Data(Workspace(workspace), settings or DataSettings())
+        data = CachedClips(Workspace(workspace), settings or DataSettings())
         views = [views] if isinstance(views, str) else views
         clips = data.scored(part, views or (() if part == "test" else data.train_views)).clips
         if not len(clips):

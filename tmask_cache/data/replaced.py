@@ -30,7 +30,7 @@ class _Glance(NamedTuple):
     whole: tuple[int, str]
 
 
-class _Notes(Record):
+class _KnownSources(Record):
     """By video name. A stamp names one state of one file, so a note may be useless but is never wrong."""
 
     contents: dict[str, tuple[str, int]] = {}
@@ -129,11 +129,11 @@ class SourceCheck:
                 advance(1)
 
     @cached_property
-    def _notes(self) -> _Notes:
+    def _notes(self) -> _KnownSources:
         try:
-            return _Notes.read(self._file)
+            return _KnownSources.read(self._file)
         except (OSError, UserError):
-            return _Notes()
+            return _KnownSources()
 
     def _save(self) -> None:
         if self._unsaved:

@@ -60,7 +60,7 @@ def training_views(manifest: Manifest, task: str, split: int, typed: Sequence[st
 
 
 class Selection:
-    """It needs neither videos nor a cache. `Data` and `FileClips` join it with a source of rows."""
+    """It needs neither videos nor a cache. `CachedClips` and `FileClips` join it with a source of rows."""
 
     def __init__(self, manifest: Manifest, task: str | None, split: int | None, train_view: Sequence[str]) -> None:
         self.manifest = manifest

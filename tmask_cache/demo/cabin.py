@@ -11,7 +11,7 @@ import numpy as np
 
 from tmask_cache.demo.camera import CAMERAS, PinholeCamera
 from tmask_cache.demo.interior import Backdrop
-from tmask_cache.demo.recording import CHUNK_FRAMES, Run, write_video
+from tmask_cache.demo.recording import CHUNK_FRAMES, Recording, write_video
 from tmask_cache.errors import UserError, some
 from tmask_cache.system.files import clear_partials, replacing, write_json
 from tmask_cache.system.progress import log, progress
@@ -94,7 +94,7 @@ def _render(root: Path, seed: int, drivers: int) -> None:
     with progress("Rendering the synthetic cabin", drivers * len(CAMERAS), "videos") as advance:
         for participant in range(1, drivers + 1):
             rng = np.random.default_rng([seed, participant])
-            run = Run.staged(participant, rng)
+            run = Recording.staged(participant, rng)
             cameras = [mount.nudged(rng) for mount in CAMERAS]
             # Cameras start at different moments, so an event has other frame numbers in each view.
             leads = rng.choice(np.arange(2, 40), len(cameras), replace=False).tolist()
@@ -116,7 +116,7 @@ def _render(root: Path, seed: int, drivers: int) -> None:
                 _write_table(Path(f"{stem}.split_{split}.{part}.csv"), chosen)
 
 
-def _rows(run: Run, camera: PinholeCamera, lead_frames: int, level: str) -> Iterator[_Row]:
+def _rows(run: Recording, camera: PinholeCamera, lead_frames: int, level: str) -> Iterator[_Row]:
     end = lead_frames
     for number, event in enumerate(run.events, start=1):
         start, end = end, end + event.frames

@@ -34,12 +34,12 @@ class Event:
 
 
 @dataclass(frozen=True)
-class Run:
+class Recording:
     participant: int
     events: list[Event]
 
     @classmethod
-    def staged(cls, participant: int, rng: np.random.Generator) -> "Run":
+    def staged(cls, participant: int, rng: np.random.Generator) -> "Recording":
         """Every activity at least once, in random order. One outlasts a chunk, which leaves a short clip."""
         driver = Driver.drawn(rng)
         activities = rng.permutation(_SCRIPT).tolist()

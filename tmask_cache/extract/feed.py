@@ -152,7 +152,7 @@ class Feed:
             with reading(path):
                 unchanged = path.exists() and stamp(path)[1] == video.stamp
             if not unchanged:
-                raise VideoError(f"{path} changed while it was being read. Run `tmask-cache extract` again.")
+                raise VideoError(f"{path} changed while it was being read. Run this command again.")
         except VideoError as error:
             self._decoders[thread].close()
             return str(error)

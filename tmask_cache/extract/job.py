@@ -103,7 +103,7 @@ def extract_tokens(
     videos, unreadable, estimated = (
         estimate_all(clips, paths, known, fps) if dry_run else (*identify_all(paths, known, fps), 0)
     )
-    if fault := rate_fault(workspace, manifest, clips, videos):
+    if fault := rate_fault(workspace, manifest, clips, videos, "this command again"):
         raise UserError(fault)
     ranged = apply_ranges(workspace, manifest, videos, known, existing)
     videos, unreadable = {name: ranged.videos[name] for name in videos}, unreadable | ranged.unreadable

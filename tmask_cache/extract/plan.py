@@ -14,7 +14,7 @@ from tmask_cache.settings import Sampling
 
 
 @dataclass(frozen=True)
-class Plan:
+class FramePlan:
     keys: np.ndarray
     """Each wanted frame once: video by video, in the order in which a decoder meets them."""
     trimmed_clips: int
@@ -23,7 +23,7 @@ class Plan:
 
 def plan_frames(
     clips: pa.Table, videos: Mapping[str, Video], sampling: Sampling, augment: int = 0, flip: bool = False
-) -> Plan:
+) -> FramePlan:
     """Clips whose video is not in `videos` are passed over: the caller reports those videos."""
     place = pc.index_in(clips["video"], pa.array(list(videos), pa.string()))
     clips, place = clips.filter(place.is_valid()), place.drop_null().to_numpy()
@@ -55,7 +55,7 @@ def plan_frames(
         keys = keys[np.lexsort((keys[:, 2], keys[:, 0]))]
     if augment or len(set(all_ids.tolist())) < len(all_ids):
         keys = keys[KeyLookup(keys).distinct()]
-    return Plan(keys, int(spans.trimmed.sum()), list(dict.fromkeys(spans.faults.values())))
+    return FramePlan(keys, int(spans.trimmed.sum()), list(dict.fromkeys(spans.faults.values())))
 
 
 def joined(lists: Sequence[np.ndarray], videos: Mapping[str, Video]) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tmask_cache.probes.scratch import Buffers
+from tmask_cache.system.buffers import Buffers
 
 # A block that stays in the processor's cache.
 _BLOCK_BYTES = 2**21

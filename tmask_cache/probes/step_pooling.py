@@ -13,8 +13,9 @@ from torch.nn import functional as F
 
 from tmask_cache.probes.base import Clips
 from tmask_cache.probes.blocked import AttentionMatrix, add_product, side_by_side
-from tmask_cache.probes.scratch import SCRATCH, Buffers
+from tmask_cache.probes.scratch import SCRATCH
 from tmask_cache.probes.tokens import split_heads
+from tmask_cache.system.buffers import Buffers
 
 # Rows of scores then start on a cache line, and the products come in fewer shapes.
 _KEYS_MULTIPLE = 16

@@ -1,6 +1,5 @@
 """Which saved runs a report may use, and why it leaves each of the others out."""
 
-import re
 from collections.abc import Sequence
 
 from tmask_cache.errors import UserError
@@ -22,9 +21,7 @@ def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
         try:
             run = read_run(file.parent)
             if cause := present.outdated(run):
-                # The rule's own `extract` lacks the run's task, split and sampling.
-                pieces = (in_workspace(workspace, piece) for piece in re.split("`tmask-cache extract[^`]*`", cause))
-                unused[run.name] = f"Outdated: {extraction(workspace, run).join(pieces)}"
+                unused[run.name] = f"Outdated: {in_workspace(workspace, cause)}"
                 continue
             # Read in full, because the first release's files have no checksums to go by.
             if run.test:

@@ -1,5 +1,6 @@
 """Whether a run is current: made from the annotations and videos as they are now. Every command asks here."""
 
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -7,12 +8,12 @@ from typing import Literal
 
 from tmask_cache.cache.choice import NotExtracted, cache_path, cache_paths
 from tmask_cache.cache.layout import Layout
-from tmask_cache.data.clips import Data, Replaced
+from tmask_cache.data.clips import CachedClips, Replaced
 from tmask_cache.errors import CacheError, UserError, some
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.runs.options import cache_options, data_options, task_options, view_options
+from tmask_cache.runs.options import cache_options, data_options, task_options
 from tmask_cache.runs.record import SCORE_FILES, Run
 from tmask_cache.runs.scores import Tested
 from tmask_cache.settings import DataSettings, ProbeSettings
@@ -34,7 +35,7 @@ class Present:
     def __init__(self, workspace: Workspace, manifest: Manifest | None = None) -> None:
         self.workspace, self.manifest = workspace, manifest or load_manifest(workspace)
         self._annotations: dict[tuple[str | None, int | None], dict[str, str]] = {}
-        self._data: dict[DataSettings, Data] = {}
+        self._data: dict[DataSettings, CachedClips] = {}
         self._changes: dict[str, tuple[str | None, _Remedy]] = {}
 
     def outdated(self, run: Run) -> str | None:
@@ -49,14 +50,14 @@ class Present:
             self._changes[clips] = self._change(run)
         cause, remedy = self._changes[clips]
         if remedy == "replaced":
-            return cause and cause.replace("`tmask-cache extract`", f"`{self._extract_command(run)}`")
+            return cause and re.sub("`tmask-cache extract [^`]*`", lambda _: self._extract_commands(run), cause)
         cause = f"the annotations of {some(views)} have changed since" if views else cause
         if cause is None:
             return None
         if remedy == "evaluate":
             return f"{cause}. Run `{command_line('evaluate', run.folder)}`."
         if remedy == "extract":
-            return f"{cause}. Run `{self._extract_command(run)}`, and then the command that made it."
+            return f"{cause}. Run {self._extract_commands(run)}, and then the command that made it."
         return f"{cause}. {self._make_again(run)}"
 
     def _change(self, run: Run) -> tuple[str | None, _Remedy]:
@@ -81,10 +82,15 @@ class Present:
     def _cache_of(self, run: Run) -> Path | None:
         return next((one.path for one in self._layouts if one.identity.fingerprint == run.cache_fingerprint), None)
 
-    def _extract_command(self, run: Run) -> str:
+    def _extract_commands(self, run: Run) -> str:
+        """They encode the run's clips, and not the training clips of unseen views."""
         identity, cache = run.identity, self._cache_of(run) or self._layouts[0].path
-        options = cache_options(self.workspace, cache, identity) | view_options(self.manifest, list(run.manifest))
-        return command_line("extract", **options, **task_options(self.manifest, identity.task, identity.split))
+        options = cache_options(self.workspace, cache, identity) | task_options(
+            self.manifest, identity.task, identity.split
+        )
+        views = {("train", "val"): identity.train_view, ("test",): list(run.test.views) if run.test else ()}
+        lines = (command_line("extract", **options, view=names, part=parts) for parts, names in views.items() if names)
+        return " and ".join(f"`{line}`" for line in lines)
 
     def _make_again(self, run: Run) -> str:
         identity, cache = run.identity, self._cache_of(run)
@@ -99,7 +105,7 @@ class Present:
         if cause := self.outdated(run):
             raise UserError(f"The run {run.name} is outdated: {cause}")
 
-    def trained_on(self, run: Run, cache: str | None = None, exclude_missing: bool = False) -> Data:
+    def trained_on(self, run: Run, cache: str | None = None, exclude_missing: bool = False) -> CachedClips:
         """The cache and clips that a run was trained on. Any others are refused."""
         layouts = [Layout.read(cache_path(self.workspace, cache))] if cache else self._layouts
         paths = [layout.path for layout in layouts if layout.identity.fingerprint == run.cache_fingerprint]
@@ -109,7 +115,7 @@ class Present:
                 f"and {cache or self.workspace.root} {'is another' if cache else 'does not hold it'}. "
                 "Give that cache with --cache, or train a probe on this one."
             )
-        data = Data(self.workspace, _data_settings(run, paths[0], exclude_missing), self.manifest)
+        data = CachedClips(self.workspace, _data_settings(run, paths[0], exclude_missing), self.manifest)
         if data.training_digest != run.training_data:
             raise UserError(
                 f"The training or validation clips in {self.workspace.root} are not those that {run.name} was trained "
@@ -127,7 +133,7 @@ class Present:
                 continue  # It may be another run's. `verify` and `list` report it.
         return layouts
 
-    def _witness(self, run: Run) -> Data | None:
+    def _witness(self, run: Run) -> CachedClips | None:
         """The run's clips in its own cache. If that is gone, another that holds them all knows the videos too."""
         mine = self._cache_of(run)
         left_out = [*run.left_out.values(), *Tested.like(run).left_out.values()]
@@ -145,14 +151,14 @@ class Present:
                 return data
         return None
 
-    def _clips(self, run: Run, cache: Path) -> Data:
+    def _clips(self, run: Run, cache: Path) -> CachedClips:
         settings = _data_settings(run, cache, exclude_missing=True)
         if settings not in self._data:
-            self._data[settings] = Data(self.workspace, settings, self.manifest, quiet=True)
+            self._data[settings] = CachedClips(self.workspace, settings, self.manifest, quiet=True)
         return self._data[settings]
 
     @staticmethod
-    def _other_test_clips(run: Run, data: Data) -> str | None:
+    def _other_test_clips(run: Run, data: CachedClips) -> str | None:
         """Views that were extracted later take nothing from the scores that the run has."""
         if run.test is None:
             return None

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.probes.catalogue import check_probe, probe_class
 from tmask_cache.runs.choice import epoch_to_keep
@@ -25,14 +25,14 @@ class Planner:
     def __init__(self, workspace: Workspace, device: torch.device, dry_run: bool = False) -> None:
         self.workspace, self.manifest = workspace, load_manifest(workspace)
         self.device, self._dry_run = device, dry_run
-        self._data: dict[str, Data] = {}
-        self._thresholds: dict[Data, Threshold] = {}
-        self._epochs: dict[Data, str] = {}
+        self._data: dict[str, CachedClips] = {}
+        self._thresholds: dict[CachedClips, Threshold] = {}
+        self._epochs: dict[CachedClips, str] = {}
 
-    def data(self, settings: DataSettings) -> Data:
+    def data(self, settings: DataSettings) -> CachedClips:
         asked = digest(settings.given(DataSettings))
         if asked not in self._data:
-            data = Data(self.workspace, settings, self.manifest)
+            data = CachedClips(self.workspace, settings, self.manifest)
             self._data[asked] = next((old for old in self._data.values() if old.settings == data.settings), data)
         return self._data[asked]
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from tmask_cache.data.batches import clip_source
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe, probe_class
 from tmask_cache.runs.identity import RunIdentity
@@ -31,11 +31,13 @@ from tmask_cache.train.trainer import Lesson
 
 _CLIPS_FOR_RMS = 4
 # Weak, since clips that stay alive keep their cache from being removed.
-_SHAPES: WeakKeyDictionary[Data, Shape] = WeakKeyDictionary()
+_SHAPES: WeakKeyDictionary[CachedClips, Shape] = WeakKeyDictionary()
 
 
 class ProbePlan(Plan):
-    def __init__(self, identity: RunIdentity, data: Data, tau: float | None, threshold: Threshold | None) -> None:
+    def __init__(
+        self, identity: RunIdentity, data: CachedClips, tau: float | None, threshold: Threshold | None
+    ) -> None:
         assert identity.lr is not None
         self.identity, self.data, self.tau, self.threshold = identity, data, tau, threshold
         self.test, self._code, s = data.scored("test", identity.test_view), code_of(identity), identity
@@ -101,14 +103,14 @@ class ProbePlan(Plan):
         score_runs(runs, [load_probe(run, budget.device) for run in runs], self.data, self.test, budget)
 
 
-def data_shape(data: Data) -> Shape:
+def data_shape(data: CachedClips) -> Shape:
     clips = np.linspace(0, len(data.train.clips) - 1, _CLIPS_FOR_RMS).astype(int)
     rms = np.mean([np.square(tokens.numpy(), dtype=np.float64).mean() for tokens in middle_windows(data, clips)]) ** 0.5
     identity = data.cache.identity
     return Shape(data.sampling.frames, identity.patches, identity.dim, len(data.classes), float(rms) or 1.0)
 
 
-def _median_seconds(data: Data) -> float:
+def _median_seconds(data: CachedClips) -> float:
     clips = data.train.clips
     names = clips.table["video"].to_pylist()
     times = {name: data.cache.videos[name].microseconds for name in set(names)}

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from tmask_cache.data.batches import clip_source
 from tmask_cache.data.clip_set import ClipSet
-from tmask_cache.data.clips import Data, PartClips
+from tmask_cache.data.clips import CachedClips, PartClips
 from tmask_cache.data.selection import CLIP_COLUMNS
 from tmask_cache.runs.predictions import vector_column, vectors
 from tmask_cache.runs.record import PREDICTIONS, WEIGHTS, Run
@@ -28,12 +28,12 @@ _MOST_DRIFT = 0.1
 _POOLED_AT_ONCE = 1024
 
 
-def tested_on(data: Data, clips: PartClips) -> Tested:
+def tested_on(data: CachedClips, clips: PartClips) -> Tested:
     return Tested(clips.digest, data.annotations(list(clips.left_out)), clips.left_out, clips.skipped_views)
 
 
 def apply_models(
-    run: Run, models: Sequence[Model], data: Data, clips: ClipSet, budget: Budget, variant: int = 0
+    run: Run, models: Sequence[Model], data: CachedClips, clips: ClipSet, budget: Budget, variant: int = 0
 ) -> list[Outputs]:
     """Outputs for at least one clip, of models that share their batches with `run`."""
     needs = needs_of(models)
@@ -55,7 +55,9 @@ def predictions_table(clips: ClipSet, outputs: Outputs) -> pa.Table:
     return pa.table({name: clips.table[name] for name in CLIP_COLUMNS} | added)
 
 
-def score_runs(runs: Sequence[Run], models: Sequence[Model], data: Data, test: PartClips, budget: Budget) -> list[Run]:
+def score_runs(
+    runs: Sequence[Run], models: Sequence[Model], data: CachedClips, test: PartClips, budget: Budget
+) -> list[Run]:
     """Score and save runs that share their batches."""
     parts = [clips for clips in (data.val.clips, test.clips) if len(clips)]
     shape = run_shape(runs[0])

@@ -7,7 +7,7 @@ import torch
 
 from tmask_cache.cache.quantise import dequantise
 from tmask_cache.data.clip_set import ClipSet
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.errors import UserError
 from tmask_cache.runs.thresholds import Convergence, Threshold, latest_threshold, threshold_name
 from tmask_cache.settings import ThresholdSettings
@@ -21,7 +21,7 @@ SURVEY_SIZES = (1, 2, 5, 10, 20, 50, 100, 200, 500)
 _SURVEY_DRAWS = 50
 
 
-def middle_windows(data: Data, clips: np.ndarray) -> Iterator[torch.Tensor]:
+def middle_windows(data: CachedClips, clips: np.ndarray) -> Iterator[torch.Tensor]:
     """float32 tokens [frames, patches, dim] of the middle window of each of these training clips."""
     train = data.train.clips
     for start in train.pools.test_windows()[clips, 1]:
@@ -56,7 +56,7 @@ def _histogram(distances: np.ndarray, bin_width: float) -> np.ndarray:
     return np.bincount(np.minimum(distances / bin_width, HISTOGRAM_BINS - 1).astype(int), minlength=HISTOGRAM_BINS)
 
 
-def fit(data: Data, settings: ThresholdSettings) -> Threshold:
+def fit(data: CachedClips, settings: ThresholdSettings) -> Threshold:
     chosen = choose_clips(data.train.clips, settings.videos, settings.seed)
     distances = torch.stack([token_distances(tokens) for tokens in middle_windows(data, chosen)])
     values = _between_different_frames(distances.numpy())
@@ -84,7 +84,7 @@ def fit(data: Data, settings: ThresholdSettings) -> Threshold:
     )
 
 
-def current_threshold(data: Data, save: bool = True) -> Threshold:
+def current_threshold(data: CachedClips, save: bool = True) -> Threshold:
     """The latest threshold that was fitted on these clips in this cache; else one is fitted now."""
     if latest := latest_threshold(data.workspace, data.cache.identity.fingerprint, data.threshold_digest):
         return latest
@@ -95,7 +95,7 @@ def current_threshold(data: Data, save: bool = True) -> Threshold:
     return threshold
 
 
-def survey(data: Data, threshold: Threshold) -> Threshold:
+def survey(data: CachedClips, threshold: Threshold) -> Threshold:
     """Add how well a few clips stand for all of them. This reads every training clip once."""
     clips = _candidates(data.train.clips)
     histograms = np.empty((len(clips), HISTOGRAM_BINS), np.int64)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from tmask_cache.data.clips import Data
+from tmask_cache.data.clips import CachedClips
 from tmask_cache.runs.record import WEIGHTS, Run, read_run
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.tensors import DamagedFile, load_tensors, save_tensors
@@ -18,7 +18,7 @@ from tmask_cache.train.scoring import apply_models
 from tmask_cache.transdarc.settings import MAX_VARIANTS
 
 
-def cached_variants(data: Data, flip: bool) -> int:
+def cached_variants(data: CachedClips, flip: bool) -> int:
     """How many variants the cache holds of every training clip."""
     count = MAX_VARIANTS
     # One clip first, which bounds the look-up for all of them.

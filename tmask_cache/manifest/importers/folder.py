@@ -11,6 +11,7 @@ from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.draft import PART_NAMES, draft
 from tmask_cache.manifest.sheet import check_rows
 from tmask_cache.manifest.videos import IMAGE_SUFFIXES, VIDEO_SUFFIXES, composed, is_text, visible
+from tmask_cache.system.command_line import command_line
 from tmask_cache.workspace import Workspace
 
 POSES_FILE = "poses.csv"
@@ -56,7 +57,9 @@ def read_folder(root: Path) -> tuple[pa.Table, list[str]]:
 
     labels = sorted(set(columns["label"]))
     if len(labels) < 2:
-        advice = f"import its table: tmask-cache import csv {tables[0]}" if tables else "list the clips in a CSV."
+        advice = (
+            f"import its table: `{command_line('import csv', tables[0])}`" if tables else "list the clips in a CSV."
+        )
         found = f"videos in one class folder only, {labels[0]!r}" if labels else "no videos in class folders"
         raise UserError(
             f"{root} has {found}; expected two or more classes, as CLASS/VIDEO or train/CLASS/VIDEO. "

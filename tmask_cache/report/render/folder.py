@@ -16,7 +16,7 @@ _NAME = re.compile(r"report\.html|(tables|figures)/[\w-]+\.(csv|tex|pdf)")
 _COPYING_SECONDS = 5
 
 
-class Index(Record):
+class WrittenFiles(Record):
     checksums: dict[str, list[int]]
     """Each file's CRC-32 before and after the last report, so that one which was cut short leaves no file in doubt."""
 
@@ -37,7 +37,7 @@ def _ours(folder: Path) -> dict[str, int]:
             )
             written = {name: [_checksum(p)] for name, p in paths.items() if p.exists() and p.stat().st_mtime < then}
         else:
-            written = dict(Index.read(index).checksums)  # type: ignore[arg-type]
+            written = dict(WrittenFiles.read(index).checksums)  # type: ignore[arg-type]
     found = {name: _checksum(folder / name) for name in written if _NAME.fullmatch(name)}
     return {name: checksum for name, checksum in found.items() if checksum is not None and checksum in written[name]}
 
@@ -51,7 +51,9 @@ def write_files(folder: Path, files: dict[str, bytes], overwrite: bool) -> None:
             f"The report would replace {some(taken)} in {folder}, which it has no record of writing as they are now. "
             "Nothing was written. Move them, give another --out, or give --overwrite."
         )
-    Index(checksums={name: [c[name] for c in (ours, new) if name in c] for name in ours | new}).write(folder / INDEX)
+    WrittenFiles(checksums={name: [c[name] for c in (ours, new) if name in c] for name in ours | new}).write(
+        folder / INDEX
+    )
     for name, content in files.items():
         with replacing(folder / name) as partial:
             partial.write_bytes(content)

@@ -69,7 +69,9 @@ def test_slurm_is_refused_off_a_cluster(monkeypatch, tmp_path):
 def test_a_login_node_resolves_auto_for_the_jobs_gpus(world, slurm_programs):
     (world.root / "p.toml").write_text(PIPELINE.replace('precision = "float32"', ""))
     runs = world.json("sweep", world.root / "p.toml", "--slurm", "--gpus", 2, "--dry-run")["runs"]
-    assert {run["settings"]["precision"] for run in runs if run["settings"]["probe"] != "linear"} == {"bfloat16"}
+    assert {run["settings"]["precision"] for run in runs if run["settings"]["probe"] in ("step", "attn")} == {
+        "bfloat16"
+    }
 
     world.without_caches()
     settings = tc.ExtractSettings(backbone=world.backbone, image_size=56, frames=4)

@@ -255,7 +255,7 @@ def test_inputs_are_never_overwritten_and_bad_requests_write_nothing(world, tmp_
         with pytest.raises(tc.UserError, match=cause):
             predict(run, source, **options)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    assert len(predict(run, tmp_path / "frames").segments) == 1
+    assert len(predict(run, tmp_path / "frames", video_fps=30).segments) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The options that a suggested command needs in a workspace, and no others."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -28,12 +27,6 @@ def cache_options(workspace: Workspace, cache: Path, sampling: Sampling) -> dict
 def task_options(manifest: Manifest, task: str | None, split: int | None) -> dict[str, Any]:
     splits = manifest.splits(task or manifest.default_task)
     return {"task": None if task == manifest.default_task else task, "split": None if [split] == splits[:1] else split}
-
-
-def view_options(manifest: Manifest, views: Sequence[str]) -> dict[str, Any]:
-    """For `extract`, which would otherwise encode views that the user has left out."""
-    kept = [view for view in manifest.views if view in views]
-    return {} if kept == manifest.view_names([]) else {"view": kept}
 
 
 def data_options(workspace: Workspace, manifest: Manifest, cache: Path, settings: DataSettings) -> dict[str, Any]:

@@ -13,6 +13,10 @@ from tests.backbones import tiny
 from tmask_cache.backbones.catalogue import load_backbone
 from tmask_cache.backbones.proof import prove
 from tmask_cache.cache.settings import Encoding
+from tmask_cache.extract.settings import ExtractSettings
+from tmask_cache.extract.target import find_targets
+from tmask_cache.system.hardware import CLUSTER_GPU
+from tmask_cache.workspace import Workspace
 
 TOWER = "vision_model.post_layernorm"
 # The class, its settings, its final LayerNorm, and whether version 0.1 cached the right tokens.
@@ -150,3 +154,15 @@ def test_a_gated_model_asks_for_the_licence_and_a_login(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(tc.UserError, match=r"licence at \S+/facebook/dinov3-vitb16-pretrain-lvd1689m,.*hf auth login"):
         load_backbone("dinov3-base", 224)
+
+
+@pytest.mark.parametrize("given", [{}, {"precision": "auto"}])
+@pytest.mark.parametrize(
+    ("family", "on_gpus"), [("DINOv3ViTModel", ["bfloat16", "float32"]), ("ViTModel", ["float16", "float16"])]
+)
+def test_a_gpu_never_takes_float16_for_dinov3_unasked(tmp_path, family, on_gpus, given):
+    tiny.from_transformers(tmp_path / "model", family)
+    settings = ExtractSettings(backbone=str(tmp_path / "model"), image_size=tiny.SIZE, **given)
+    for device, expected in zip((CLUSTER_GPU, torch.device("mps")), on_gpus, strict=True):
+        (target,), _ = find_targets(Workspace(tmp_path), settings, device)
+        assert target.layout.identity.precision == expected

@@ -71,6 +71,11 @@ class Backbone:
     def blocks(self) -> int:
         return len(self.layers)
 
+    @property
+    def overflows_float16(self) -> bool:
+        """DINOv3 was trained in bfloat16, and has activations and attention scores beyond 65,504."""
+        return self.architecture.startswith("dinov3")
+
     @functools.cached_property
     def weights(self) -> str:
         """A digest of the values alone: the libraries rename their parameters between releases."""

@@ -14,7 +14,7 @@ from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.settings import Sampling
-from tmask_cache.system.hardware import backbone_precision
+from tmask_cache.system.hardware import backbone_precision, training_precision
 from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
 
@@ -43,8 +43,10 @@ def find_targets(
     for typed in settings.each("backbone") or [None]:
         named = given if typed is None else given | {"backbone": typed if typed in NAMED else backbone_name(typed)}
         encoding, layers = _inherited_encoding(existing, named, settings)
-        encoding = encoding.changed(precision=backbone_precision(encoding.precision, device))
         backbone = backbones[encoding.backbone] = load_backbone(encoding.backbone, encoding.image_size)
+        resolve = training_precision if backbone.overflows_float16 else backbone_precision
+        asked = settings.precision if "precision" in given else encoding.precision
+        encoding = encoding.changed(precision=resolve(asked, device))
         for layer in layers:
             identity = backbone.identity(encoding.changed(layer=layer))
             layout = _cache_for(identity, existing, workspace, settings.cache)

@@ -9,12 +9,14 @@ import av
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from tests.cache.contents import contents, leftovers
 from tests.video.videos import H264, HEVC, MPEG4, make_video
 from tmask_cache.cache import layout
 from tmask_cache.cache.index import make_keys
 from tmask_cache.cache.settings import Encoding
+from tmask_cache.errors import VideoError
 from tmask_cache.extract import decoder, feed
 from tmask_cache.extract.decoder import Decoder, GpuDecoder
 from tmask_cache.extract.feed import Feed
@@ -138,6 +140,54 @@ def test_software_takes_over_when_nvdec_fails_after_its_check(tmp_path, stand_in
     with gpu_decoder() as reader:
         check_fills(reader, *source(tmp_path / "a.mp4"))
     assert "failed on" in caplog.text
+
+
+def test_zeroed_bytes_are_refused_although_nvdec_would_conceal_them(tmp_path, stand_in, caplog, monkeypatch):
+    path = make_video(tmp_path / "a.mp4")
+    with av.open(path) as container:
+        data = [bytes(packet) for packet in container.demux(video=0) if packet.is_keyframe][7]
+    half = len(data) // 2
+    path.write_bytes(path.read_bytes().replace(data, data[:half] + bytes(len(data) - half)))
+    video, given = identify(path.name, path), stand_in.given
+
+    def concealed(self, frame):
+        if not (self.accelerated and frame.is_corrupt):
+            return given(self, frame)
+        patched = av.VideoFrame.from_ndarray(frame.to_ndarray(), frame.format.name)
+        patched.pts, patched.key_frame = frame.pts, frame.key_frame
+        return given(self, patched)
+
+    monkeypatch.setattr(stand_in, "given", concealed)
+    with gpu_decoder() as reader:
+        check_fills(reader, path, video)
+        with pytest.raises(VideoError, match="is damaged"):
+            reader.fill(path, video, make_keys(video.id, 0, np.array([86])), [np.empty((1, n, n, 3)) for n in (32, 48)])
+    assert stand_in.frames and not caplog.text
+
+
+def test_nvdec_goes_on_after_zeros_that_software_finds_harmless(tmp_path, stand_in, caplog):
+    path = make_video(tmp_path / "a.h264")
+    with av.open(path) as container:
+        data = [bytes(packet) for packet in container.demux(video=0)][20]
+    path.write_bytes(path.read_bytes().replace(data, data + bytes(32)))  # A bare stream may be padded so.
+    with gpu_decoder() as reader:
+        check_fills(reader, path, identify(path.name, path))
+    assert stand_in.frames and not caplog.text
+
+
+@pytest.mark.parametrize("moment", ["before", "meanwhile"])
+def test_a_folder_is_listed_once_and_a_changed_image_is_still_noticed(tmp_path, monkeypatch, moment):
+    for number in range(12):
+        Image.new("L", (8, 8), number).save(tmp_path / f"{number}.png")
+    video, listings, listdir = identify("a", tmp_path), [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda folder: listings.append(folder) or listdir(folder))
+    fed = Feed({video.id: (tmp_path, video)}, Encoding(image_size=14), CPU)
+    for number in range(11 if moment == "meanwhile" else 0):
+        assert (fed.decode(make_keys(video.id, 0, np.array([number]))).pixels == number).all()
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "11.png")
+    decoded = fed.decode(make_keys(video.id, 0, np.array([11])))
+    assert "changed while it was being read" in decoded.failures[video.id] and not len(decoded.keys)
+    assert listings == [tmp_path]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="NVDEC would work")

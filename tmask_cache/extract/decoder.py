@@ -14,6 +14,7 @@ from tmask_cache.settings import Fit
 from tmask_cache.system.fast_path import FastPath
 from tmask_cache.video import nvdec
 from tmask_cache.video.augment import variant_pixels
+from tmask_cache.video.container import changed_meanwhile
 from tmask_cache.video.decode import FrameReader
 from tmask_cache.video.pixels import Resizer
 from tmask_cache.video.timeline import Timeline
@@ -49,6 +50,8 @@ class Decoder:
             for place in np.flatnonzero(keys[:, 2] == frame):
                 for squares, resizer in zip(pixels, self._resizers, strict=True):
                     squares[place] = variant_pixels(picture, int(keys[place, 1]), resizer)
+        if self._open[1].stamp() != video.stamp:
+            raise changed_meanwhile(path)
 
     def close(self) -> None:
         if self._open is not None:
@@ -75,12 +78,14 @@ class GpuDecoder(Decoder):
             self._hardware.close()
             return super().fill(path, video, keys, pixels)
         try:
-            self._fill_on_gpu(path, video, keys, pixels)
+            make_current(self._device)
+            self._hardware.fill(path, video, keys, pixels)
         except Exception as error:
             self._hardware.close()
             # If the fault is the file's, this raises too, and NVDEC goes on with the other files.
             super().fill(path, video, keys, pixels)
-            check.step_aside(f"it failed on {path}" if isinstance(error, VideoError) else f"{error!r} on {path}")
+            if not isinstance(error, nvdec.NeedsSoftware):
+                check.step_aside(f"it failed on {path}" if isinstance(error, VideoError) else f"{error!r} on {path}")
 
     def close(self) -> None:
         super().close()
@@ -97,10 +102,6 @@ class GpuDecoder(Decoder):
             finally:
                 decoder.close()
         return all(map(np.array_equal, *found))
-
-    def _fill_on_gpu(self, path: Path, video: Video, keys: np.ndarray, pixels: Sequence[np.ndarray]) -> None:
-        make_current(self._device)
-        self._hardware.fill(path, video, keys, pixels)
 
 
 def gpu_decoders(device: torch.device) -> int:

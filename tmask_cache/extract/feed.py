@@ -16,11 +16,9 @@ from tmask_cache.cache.settings import Encoding
 from tmask_cache.cache.videos import Video
 from tmask_cache.errors import VideoError
 from tmask_cache.extract.decoder import Decoder, GpuDecoder, gpu_decoders
-from tmask_cache.manifest.footage import stamp
 from tmask_cache.system.hardware import host_buffer, upload, usable_from_threads
 from tmask_cache.system.prefetch import prefetched
 from tmask_cache.system.resources import cores, free_memory
-from tmask_cache.video.container import reading
 from tmask_cache.video.decode import starting_frames
 from tmask_cache.video.timeline import Timeline
 
@@ -149,10 +147,6 @@ class Feed:
             if not path.exists():
                 raise VideoError(f"{path} is missing.")
             self._decoders[thread].fill(path, video, keys, pixels)
-            with reading(path):
-                unchanged = path.exists() and stamp(path)[1] == video.stamp
-            if not unchanged:
-                raise VideoError(f"{path} changed while it was being read. Run this command again.")
         except VideoError as error:
             self._decoders[thread].close()
             return str(error)

@@ -31,6 +31,10 @@ def damaged(path: Path, cause: str) -> VideoError:
     return VideoError(f"{path} is damaged: {cause}. Copy or download it again, or re-encode it with ffmpeg.")
 
 
+def changed_meanwhile(path: Path) -> VideoError:
+    return VideoError(f"{path} changed while it was being read. Run this command again.")
+
+
 def check_size(path: Path, width: int, height: int) -> None:
     if max(width, height) > MAX_SIDE:
         raise VideoError(f"{path} has frames of {width}x{height}; the limit is {MAX_SIDE} a side. Scale it down.")

@@ -12,6 +12,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 
 from tmask_cache.errors import VideoError
+from tmask_cache.manifest.footage import stamp
 from tmask_cache.video import nvdec
 from tmask_cache.video.container import VideoFile, check_size, damaged, reading
 from tmask_cache.video.grey import stretched
@@ -69,6 +70,11 @@ class FrameReader:
                 raise VideoError(f"{self.path} has no frame {number:,}: its frames are 0 to {self._length - 1:,}.")
         pictures = self._images.read(numbers) if self._images else self._pictures(numbers)
         return (stretched(picture, self._grey_range) for picture in pictures)
+
+    def stamp(self) -> str:
+        """Of the source as it was read so far."""
+        with reading(self.path):
+            return self._images.stamp if self._images else stamp(self.path)[1]
 
     def _pictures(self, numbers: list[int]) -> Iterator[Picture]:
         numerator, denominator, *turn = self._index.display.tolist()
@@ -181,6 +187,8 @@ class _Decoding:
             self._skipped.add(shown)
             self.took_shortcut = True
             return
+        if self._hwaccel:
+            nvdec.screen(packet)
         try:
             self._decoded.extend(self.video.decode(packet, number))
         except av.FFmpegError as error:

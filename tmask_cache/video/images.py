@@ -12,8 +12,8 @@ from PIL import Image, ImageOps, ImageSequence
 from PIL.TiffImagePlugin import TiffImageFile
 
 from tmask_cache.errors import VideoError
-from tmask_cache.manifest.footage import source_files
-from tmask_cache.video.container import MAX_SIDE, check_length, check_size
+from tmask_cache.manifest.footage import source_files, stamp_of
+from tmask_cache.video.container import MAX_SIDE, changed_meanwhile, check_length, check_size
 from tmask_cache.video.pixels import Picture
 from tmask_cache.video.seek_index import VERSION_TAG
 
@@ -67,6 +67,9 @@ class Images:
 
     def __init__(self, path: Path, seek: bytes, length: int) -> None:
         self._files = source_files(path)
+        self._stats = [file.stat() for file in self._files]
+        self.stamp = stamp_of(self._stats)[1]
+        """It holds for all that `read` gives. To stamp a long folder anew after each read takes quadratic time."""
         self._pages = np.zeros(length, np.int32)
         if seek.startswith(_PAGES_TAG):
             self._pages = np.frombuffer(zlib.decompress(seek.removeprefix(_PAGES_TAG)), "<i4")
@@ -81,7 +84,10 @@ class Images:
             with _opened(self._files[place]) as image:
                 for frame in of_file:
                     image.seek(int(self._pages[frame]))
-                    yield _picture(self._files[place], image)
+                    picture = _picture(self._files[place], image)
+                    if stamp_of([self._files[place].stat()]) != stamp_of([self._stats[place]]):
+                        raise changed_meanwhile(self._files[place])
+                    yield picture
 
 
 @contextmanager

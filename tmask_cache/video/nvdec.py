@@ -6,6 +6,7 @@ import av
 from av.codec.hwaccel import HWAccel
 from av.video.reformatter import VideoReformatter
 
+from tmask_cache.errors import VideoError
 from tmask_cache.video.container import VideoFile, reading
 from tmask_cache.video.images import is_images
 
@@ -16,6 +17,17 @@ _FORMATS = ("yuv420p", "yuvj420p", "yuv420p10le")
 _PLANAR = {"nv12": "yuv420p", "p010le": "yuv420p10le"}
 # Opening a session for each file has a fixed cost, and small frames are cheap in software.
 _FEWEST_PIXELS = 640 * 360
+# A lost sector or an unfinished download leaves zeros, and H.264 and HEVC never put three in a row into a picture.
+_ZEROS = bytes(8)
+
+
+class NeedsSoftware(VideoError):
+    """A packet may be damaged. FFmpeg never asks NVDEC whether it patched a picture up, so only software can tell."""
+
+
+def screen(packet: av.Packet) -> None:
+    if _ZEROS in bytes(packet):
+        raise NeedsSoftware("a packet holds a run of zeros")
 
 
 def stream_kind(path: Path) -> str | None:

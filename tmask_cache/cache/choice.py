@@ -1,13 +1,13 @@
 """Which of a workspace's caches, and which of a cache's samplings, a command means."""
 
 import math
-import shlex
 from pathlib import Path
 
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.errors import UserError
 from tmask_cache.settings import CacheChoice, Sampling
+from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import user_path
 from tmask_cache.workspace import Workspace
 
@@ -77,7 +77,7 @@ def _candidates(workspace: Workspace, choice: CacheChoice) -> list[Layout]:
     """The caches that a choice allows, at any layer."""
     paths = [cache_path(workspace, choice.cache)] if choice.cache else cache_paths(workspace)
     layouts = with_depths([Layout.read(path) for path in paths])
-    command = _extract_command(backbone=choice.backbone, layer=choice.layer)
+    command = command_line("extract", backbone=choice.backbone, layer=choice.layer)
     if not layouts:
         raise NotExtracted(f"{workspace.root} has no token cache. Run `{command}`.")
     names = {choice.backbone, backbone_name(choice.backbone)} if choice.backbone else None
@@ -97,13 +97,8 @@ def _missing_layer(layouts: list[Layout], choice: CacheChoice) -> UserError:
     if choice.cache:
         return UserError(f"{found}A cache holds one layer, so give --cache or --layer, not both.")
     backbones = {layout.identity.backbone for layout in layouts}
-    commands = [_extract_command(backbone=backbone, layer=choice.layer) for backbone in sorted(backbones)]
+    commands = [command_line("extract", backbone=backbone, layer=choice.layer) for backbone in sorted(backbones)]
     return NotExtracted(f"{found}Run `{'` or `'.join(commands)}`.")
-
-
-def _extract_command(**options: object) -> str:
-    words = [word for name, value in options.items() if value for word in (f"--{name}", str(value))]
-    return shlex.join(["tmask-cache", "extract", *words])
 
 
 def served_samplings(layout: Layout, asked: Sampling) -> list[Sampling]:
@@ -122,7 +117,7 @@ def choose_sampling(layout: Layout, asked: Sampling) -> Sampling:
     if not matching:
         raise NotExtracted(
             f"The cache {layout.path.name} was not extracted for this sampling. It serves:{options}\n"
-            f"Use one of those, or run `tmask-cache extract --cache {shlex.quote(layout.path.name)} {asked.options()}`."
+            f"Use one of those, or run `{command_line('extract', cache=layout.path.name)} {asked.options()}`."
         )
     if len(matching) > 1:
         raise UserError(f"The cache {layout.path.name} serves several samplings. Choose one:{options}")

@@ -9,13 +9,13 @@ from PIL import Image
 from safetensors import safe_open
 
 from tmask_cache.commands.list import being_written, run_states
-from tmask_cache.errors import UserError
+from tmask_cache.errors import DamagedFile, UserError
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.runs.record import CHECKPOINT, CURVE, MASKS, PREDICTIONS, RECORD, WEIGHTS, Run
 from tmask_cache.runs.thresholds import Threshold, stored_thresholds
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.records import Record
-from tmask_cache.system.tensors import DamagedFile, load_tensors
+from tmask_cache.system.tensors import load_tensors
 from tmask_cache.transdarc.record import CALIBRATION, EMBEDDING_SAMPLE
 from tmask_cache.workspace import Workspace
 

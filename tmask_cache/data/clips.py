@@ -1,6 +1,5 @@
 """A selection of clips joined with a cache. Nothing is left out unasked."""
 
-import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.leaks import shared_frames
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.settings import DataSettings
+from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import digest
 from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
@@ -165,10 +165,10 @@ class CachedClips(Selection):
         return list(wanted - have)
 
     def extract_command(self, views: Sequence[str]) -> str:
-        words = ["--cache", self.cache.path.name, *(word for view in views for word in ("--view", view))]
-        if (self.task, self.split) != self.manifest.resolve(None, None):
-            words += ["--task", self.task, "--split", str(self.split)]
-        return f"tmask-cache extract {shlex.join(words)} {self.sampling.options()}"
+        usual = (self.task, self.split) == self.manifest.resolve(None, None)
+        task = {} if usual else {"task": self.task, "split": self.split}
+        command = command_line("extract", cache=self.cache.path.name, view=list(views), **task)
+        return f"{command} {self.sampling.options()}"
 
     def _refuse_replaced(self, clips: ClipSet, part: str) -> None:
         """The videos need not be at hand. One that is must be what was encoded."""

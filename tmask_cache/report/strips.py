@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tmask_cache.errors import DamagedFile
 from tmask_cache.runs.record import Run
 from tmask_cache.system.files import digest
-from tmask_cache.system.tensors import DamagedFile, load_tensors, save_tensors
+from tmask_cache.system.tensors import load_tensors, save_tensors
 from tmask_cache.workspace import Workspace
 
 

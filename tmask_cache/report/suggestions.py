@@ -1,12 +1,12 @@
 """Commands that the report suggests. Each runs as printed, on the clips and the cache of the run that it names."""
 
-import json
 import shlex
 from typing import Any
 
 from tmask_cache.cache.identity import Identity
 from tmask_cache.runs.record import Run, read_run
 from tmask_cache.settings import ProbeSettings
+from tmask_cache.system.command_line import command_line
 from tmask_cache.workspace import Workspace
 
 
@@ -17,14 +17,8 @@ def in_workspace(workspace: Workspace, text: str) -> str:
 
 
 def suggested(workspace: Workspace, *command: str, **options: Any) -> str:
-    words = list(command)
-    for name, given in options.items():
-        if isinstance(given, dict):
-            given = tuple(f"{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in given.items())
-        for value in given if isinstance(given, tuple) else (given,):
-            if value is not None and value is not False:
-                words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
-    return f"{in_workspace(workspace, '`tmask-cache ')}{shlex.join(words)}`"
+    words = command_line(*command, **options).removeprefix("tmask-cache ")
+    return f"{in_workspace(workspace, '`tmask-cache ')}{words}`"
 
 
 def has_cache(workspace: Workspace, run: Run) -> bool:

@@ -20,13 +20,13 @@ import pyarrow.parquet as pq
 from pydantic import Field
 
 from tmask_cache.data.selection import LeftOut
-from tmask_cache.errors import UserError, some
+from tmask_cache.errors import DamagedFile, UserError, some
 from tmask_cache.runs.identity import Kind, RunIdentity
 from tmask_cache.runs.metrics import Scores
 from tmask_cache.runs.predictions import Results
 from tmask_cache.system.files import PathLike, replacing, user_path
 from tmask_cache.system.records import Record, brief
-from tmask_cache.system.tensors import DamagedFile, load_tensors, save_tensors
+from tmask_cache.system.tensors import load_tensors, save_tensors
 from tmask_cache.workspace import Workspace
 
 RECORD = "run.json"

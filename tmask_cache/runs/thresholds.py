@@ -5,14 +5,13 @@ from typing import Any
 
 from pydantic import Field
 
-from tmask_cache.errors import UserError
+from tmask_cache.errors import DamagedFile, UserError
 from tmask_cache.runs.record import now
 from tmask_cache.settings import ThresholdSettings
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import digest
 from tmask_cache.system.pictures import picture_note
 from tmask_cache.system.records import Record, Value
-from tmask_cache.system.tensors import DamagedFile
 from tmask_cache.workspace import Workspace
 
 

@@ -96,10 +96,10 @@ def run_sweep(
     for read in pipelines:
         calibrations = read.calibrations()
         for settings in _with_fitting_options(read.expand(planner.manifest, overrides, seeds, planner.workspace)):
-            identity = RunIdentity(**settings.model_dump())
+            identity, base = RunIdentity(**settings.model_dump()), None
             for calibration in (None, *calibrations):
                 try:
-                    base = planner.plan(settings)
+                    base = base or planner.plan(settings)
                     plan = CalibrationPlan(ProbeBase(base), calibration, planner.device) if calibration else base
                     plans.setdefault(plan.folder, plan)
                 except NotExtracted as error:

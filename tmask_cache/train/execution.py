@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from tmask_cache.errors import UserError
+from tmask_cache.errors import DamagedFile, UserError
 from tmask_cache.runs.record import CHECKPOINT, CURVE, LOCK, RECORD, WEIGHTS, Run, read_run, versions, write_curve
 from tmask_cache.system.files import clear_partials
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import log
-from tmask_cache.system.tensors import DamagedFile, save_tensors
+from tmask_cache.system.tensors import save_tensors
 from tmask_cache.train.learner import Learner
 from tmask_cache.train.plan import Plan
 from tmask_cache.train.trainer import Trainer

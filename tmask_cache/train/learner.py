@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tmask_cache.errors import DamagedFile
 from tmask_cache.runs.metrics import cross_entropy, score
 from tmask_cache.system.progress import log
-from tmask_cache.system.tensors import DamagedFile, load_tensors, save_tensors
+from tmask_cache.system.tensors import load_tensors, save_tensors
 from tmask_cache.train.model import Model
 from tmask_cache.train.optimiser import fresh_state
 

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from tmask_cache.errors import DamagedFile
 from tmask_cache.runs.current import scored_on
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import RECORD, Run, read_run
 from tmask_cache.runs.scores import Tested
 from tmask_cache.system.memory import Budget
-from tmask_cache.system.tensors import DamagedFile
 from tmask_cache.train.learner import Learner, Recipe
 from tmask_cache.train.model import Model
 from tmask_cache.train.trainer import Lesson

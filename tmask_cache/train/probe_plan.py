@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -53,7 +52,7 @@ class ProbePlan(Plan):
     def tested(self) -> Tested:
         return tested_on(self.data, self.test)
 
-    @cached_property
+    @property
     def _shape(self) -> Shape:
         if self.data not in _SHAPES:
             _SHAPES[self.data] = data_shape(self.data)

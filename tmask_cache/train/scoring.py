@@ -11,13 +11,13 @@ from tmask_cache.data.batches import clip_source
 from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.clips import CachedClips, PartClips
 from tmask_cache.data.selection import CLIP_COLUMNS
+from tmask_cache.errors import DamagedFile
 from tmask_cache.runs.predictions import vector_column, vectors
 from tmask_cache.runs.record import PREDICTIONS, WEIGHTS, Run
 from tmask_cache.runs.scores import Tested, part_of, record_scores
 from tmask_cache.system.hardware import DTYPES
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import progress
-from tmask_cache.system.tensors import DamagedFile
 from tmask_cache.train.inference import Outputs, infer
 from tmask_cache.train.loading import code_of, run_shape
 from tmask_cache.train.memory import plan_pace

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tmask_cache.data.clips import CachedClips
+from tmask_cache.errors import DamagedFile
 from tmask_cache.runs.record import WEIGHTS, Run, read_run
 from tmask_cache.system.memory import Budget
-from tmask_cache.system.tensors import DamagedFile, load_tensors, save_tensors
+from tmask_cache.system.tensors import load_tensors, save_tensors
 from tmask_cache.train.loading import load_probe, load_weights
 from tmask_cache.train.probe_plan import ProbePlan
 from tmask_cache.train.scoring import apply_models

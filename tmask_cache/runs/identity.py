@@ -10,7 +10,7 @@ from tmask_cache.system.files import digest
 if TYPE_CHECKING:
     from tmask_cache.data.selection import Selection
 
-Kind = Literal["probe", "calibrated", "external"]
+Kind = Literal["probe", "calibrated", "adapted", "external"]
 CALIBRATED = "transdarc"
 PREFIX = "calibration_"
 TUNED = ("lr", "weight_decay", "delta", "tau", PREFIX + "lr", PREFIX + "weight_decay")
@@ -20,6 +20,7 @@ TUNED = ("lr", "weight_decay", "delta", "tau", PREFIX + "lr", PREFIX + "weight_d
 _STOOD_FOR = ("cache", "backbone", "exclude_missing")
 # A later setting is left out while it has the value that earlier runs had. Else it would rename them all.
 _EARLIER_VALUES: dict[str, Any] = {"probe_option": {}, "mask_option": {}, "keep_epoch": "best"}
+_ADAPTATION = ("adapted_view", "adapted_pairs")
 _LONGEST_WORD = 64
 
 
@@ -33,10 +34,15 @@ class RunIdentity(ProbeSettings):
     cache_fingerprint: str | None = None
     calibration: dict[str, Any] = {}
     """TransDARC's settings, but for its seed."""
+    adapted_view: tuple[str, ...] = ()
+    """Of an adapted run: the other cameras whose unlabelled footage it was trained on. They are not unseen."""
+    adapted_pairs: str | None = None
+    """A digest of that footage: its videos' content, spans and offsets."""
 
     @classmethod
     def from_record(cls, kind: Kind, cache_fingerprint: str | None, settings: Mapping[str, Any]) -> Self:
-        given = {name: value for name, value in settings.items() if name in ProbeSettings.model_fields}
+        known = (*ProbeSettings.model_fields, *_ADAPTATION)
+        given = {name: value for name, value in settings.items() if name in known}
         calibration = {name.removeprefix(PREFIX): value for name, value in settings.items() if name.startswith(PREFIX)}
         given["probe"] = settings.get("base_probe", settings["probe"])
         return cls(**given, kind=kind, cache_fingerprint=cache_fingerprint, calibration=calibration)
@@ -51,6 +57,8 @@ class RunIdentity(ProbeSettings):
         values = self.model_dump(mode="json", include=set(self.given(ProbeSettings)))
         if self.kind == "calibrated":
             values |= {"probe": CALIBRATED, "base_probe": self.probe}
+        if self.kind == "adapted":
+            values |= self.model_dump(mode="json", include=set(_ADAPTATION))
         return values | {PREFIX + name: value for name, value in self.calibration.items()}
 
     def deciding(self) -> dict[str, Any]:
@@ -62,9 +70,12 @@ class RunIdentity(ProbeSettings):
         }
 
     def method(self, *without: str) -> dict[str, Any]:
-        """Equal for runs that differ only in the named settings and in the views that they were asked to score."""
+        """Equal for runs that differ only in the named settings and in the views that they were asked to score.
+
+        Each split has pairs of its own, so those do not make another method.
+        """
         values = self.deciding() | {"kind": self.kind, "cache": self.cache_fingerprint}
-        return {name: value for name, value in values.items() if name not in (*without, "test_view")}
+        return {name: value for name, value in values.items() if name not in (*without, "test_view", "adapted_pairs")}
 
     def probe_name(self, training_data: str, tau: float | None, code: str | None) -> str:
         identity = [[self.deciding(), self.cache_fingerprint, training_data], tau, code]
@@ -73,6 +84,10 @@ class RunIdentity(ProbeSettings):
     def calibrated_name(self, base: str) -> str:
         """`base` is a run's name, or a digest of a file's embeddings."""
         return f"{CALIBRATED}-{_word(self.probe)}-{digest([base, self.deciding() | dict.fromkeys(_STOOD_FOR)])[:12]}"
+
+    def adapted_name(self, base: str) -> str:
+        """`base` is the name of the run that labels the pairs."""
+        return f"adapted-{_word(self.probe)}-{digest([base, self.deciding()])[:12]}"
 
     def external_name(self, logits: str) -> str:
         """The digest of the logits is in it, so that a second file under one name destroys nothing."""

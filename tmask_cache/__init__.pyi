@@ -3,9 +3,6 @@ from .cache.reader import TokenCache as TokenCache
 from .cache.reader import open_cache as open_cache
 from .commands.evaluate import centred_results as centred_results
 from .commands.evaluate import evaluate_run as evaluate_run
-from .commands.export import export_embeddings as export_embeddings
-from .commands.export import export_predictions as export_predictions
-from .commands.export import export_tokens as export_tokens
 from .commands.fit_threshold import fit_threshold as fit_threshold
 from .commands.info import workspace_info as workspace_info
 from .commands.list import list_stored as list_stored
@@ -20,6 +17,9 @@ from .data.dataset import ClipDataset as ClipDataset
 from .demo.run import run_demo as run_demo
 from .errors import CacheError as CacheError
 from .errors import UserError as UserError
+from .export.embeddings import export_embeddings as export_embeddings
+from .export.predictions import export_predictions as export_predictions
+from .export.tokens import export_tokens as export_tokens
 from .extract.job import extract_tokens as extract_tokens
 from .extract.settings import ExtractSettings as ExtractSettings
 from .manifest.importing import import_auto as import_auto

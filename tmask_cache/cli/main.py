@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tmask_cache.cli import benchmarking, extracting, importing, inspecting, probing, studying, using
+from tmask_cache.cli import benchmarking, exporting, extracting, importing, inspecting, probing, studying, using
 from tmask_cache.cli.command import Json, WorkspaceOption, shared
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.add_typer(importing.app, name="import")
 for group in (extracting, inspecting, probing, studying, using, benchmarking):
     app.add_typer(group.app)
+app.add_typer(exporting.app, name="export")
 
 
 def _version(asked: bool) -> None:

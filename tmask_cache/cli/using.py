@@ -1,4 +1,4 @@
-"""`predict`, `export`, `list` and `remove`."""
+"""`predict`, `list` and `remove`."""
 
 import sys
 from collections import Counter
@@ -13,18 +13,15 @@ from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, Overwrite, command
 from tmask_cache.errors import UserError
 from tmask_cache.predict.settings import PredictSettings
-from tmask_cache.settings import CacheChoice, Compute, Task
+from tmask_cache.settings import Compute
 from tmask_cache.system.files import user_path
 from tmask_cache.workspace import Workspace
 
 if TYPE_CHECKING:
-    from tmask_cache.commands.export import Exported
     from tmask_cache.commands.list import Stored
     from tmask_cache.commands.remove import Removal
 
 app = typer.Typer()
-export = typer.Typer(help="Write tokens, features or results for other tools.", no_args_is_help=True)
-app.add_typer(export, name="export")
 
 _MOST_SEGMENTS_SHOWN = 40
 
@@ -39,7 +36,6 @@ def _names_in(*folders: str) -> Callable[[typer.Context], list[str]]:
 
 
 RunName = Annotated[str, typer.Argument(help="A run's folder or name.", autocompletion=_names_in("runs"))]
-Hdf5 = Annotated[str, typer.Option(metavar="FILE.h5", help="The file to write.")]
 
 
 @command(app, "predict")
@@ -77,80 +73,14 @@ def predict(
     return Outcome({key: getattr(found, key) for key in keys}, text)
 
 
-def _exported(done: "Exported", unit: str) -> Outcome:
-    return Outcome(done, lambda: print(f"Wrote {done.rows:,} {unit}, {_size(done.bytes)}, to {done.file}"))
-
-
-def _frame_export(name: str, description: str) -> None:
-    def frames(
-        out: Hdf5,
-        choice: CacheChoice,
-        task: Task,
-        workspace: str | None,
-        video: Annotated[list[str] | None, typer.Option(help="Only this video; repeatable.")] = None,
-        view: Annotated[list[str] | None, typer.Option(help="Only the clips of this view; repeatable.")] = None,
-        part: Annotated[list[str] | None, typer.Option(metavar="train|val|test", help="Only these clips.")] = None,
-        dtype: Annotated[str, typer.Option(metavar="float32|float16", help="Type of the values.")] = "float32",
-        overwrite: Overwrite = False,
-    ) -> Outcome:
-        done = tmask_cache.export_tokens(
-            out,
-            choice,
-            workspace,
-            pooled=name == "pooled",
-            dtype=dtype,
-            videos=video or (),
-            views=view or (),
-            parts=part or (),
-            task=task,
-            overwrite=overwrite,
-        )
-        return _exported(done, "frames")
-
-    frames.__doc__ = description
-    command(export, name)(frames)
-
-
-_frame_export("tokens", "Each cached frame's patch tokens, to HDF5.")
-_frame_export("pooled", "Each cached frame's CLS token and mean patch token, to HDF5.")
-
-
-@command(export, "embeddings")
-def embeddings(
-    run: RunName,
-    out: Hdf5,
-    compute: Compute,
-    workspace: str | None,
-    cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
-    exclude_missing: Annotated[bool, typer.Option("--exclude-missing", help="Leave out uncached clips.")] = False,
-    overwrite: Overwrite = False,
-) -> Outcome:
-    """A run's embedding of each training, validation and test clip, to HDF5."""
-    done = tmask_cache.export_embeddings(
-        run, out, workspace, compute, cache=cache, exclude_missing=exclude_missing, overwrite=overwrite
-    )
-    return _exported(done, "clips")
-
-
-@command(export, "predictions")
-def predictions(
-    run: RunName,
-    out: Annotated[str, typer.Option(metavar="FILE.parquet", help="The file to write.")],
-    workspace: str | None,
-    overwrite: Overwrite = False,
-) -> Outcome:
-    """A run's prediction for each validation and test clip, to Parquet."""
-    return _exported(tmask_cache.export_predictions(run, out, workspace, overwrite=overwrite), "clips")
-
-
-def _size(count: int) -> str:
+def file_size(count: int) -> str:
     from rich.filesize import decimal
 
     return decimal(count)
 
 
 def _show_stored(stored: Iterable["Stored"]) -> None:
-    rows = ([item.kind, item.name, item.status, item.summary, _size(item.bytes)] for item in stored)
+    rows = ([item.kind, item.name, item.status, item.summary, file_size(item.bytes)] for item in stored)
     show.table(["kind", "name", "status", "", "size"], rows, names=4)
 
 
@@ -165,13 +95,13 @@ def list_stored(workspace: str | None) -> Outcome:
             _show_stored(stored)
         show.problems((item.name, item.status, item.problem) for item in stored)
         held = ", ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in Counter(i.kind for i in stored).items())
-        print(f"{Workspace(workspace).root} holds {held or 'no caches, runs or thresholds'}: {_size(total)}.")
+        print(f"{Workspace(workspace).root} holds {held or 'no caches, runs or thresholds'}: {file_size(total)}.")
 
     return Outcome({"stored": stored, "bytes": total}, text)
 
 
 def _show_removal(plan: "Removal") -> None:
-    print(f"To remove, {_size(plan.bytes)} in all:")
+    print(f"To remove, {file_size(plan.bytes)} in all:")
     _show_stored(plan.removed)
     if plan.dependents:
         print("These were made from a cache above. They stay, unless you add --dependents.")
@@ -208,4 +138,4 @@ def remove(
         raise UserError("Nothing was removed. Answer y, or add --yes.")
     # By path, so that nothing goes that has appeared since the question.
     done = tmask_cache.remove_stored([item.path for item in plan.removed], workspace)
-    return Outcome(done, lambda: print(f"Removed {len(done.removed):,}, which freed {_size(done.bytes)}."))
+    return Outcome(done, lambda: print(f"Removed {len(done.removed):,}, which freed {file_size(done.bytes)}."))

@@ -11,7 +11,6 @@ import torch
 from safetensors.numpy import load_file
 
 import tmask_cache as tc
-from tmask_cache.commands import export as exporting
 
 ODD = "side/é 1%/.. $'a'.mp4"
 
@@ -27,7 +26,7 @@ def test_tokens_and_pooled_features_keep_their_video_frame_and_time(world, tmp_p
     (world.data / "side" / "s4.mp4").rename(world.data / ODD)
     world.edit_manifest(lambda text: text.replace("side/s4.mp4", ODD))
     world.extract()
-    monkeypatch.setattr(exporting, "_VALUES_AT_ONCE", 5 * 16 * 128)
+    monkeypatch.setattr("tmask_cache.export.tokens._VALUES_AT_ONCE", 5 * 16 * 128)
     cache = tc.open_cache(world.cache)
     done = world.json("export", "tokens", "--out", tmp_path / "t.h5")
     tokens, about = read(done["file"])
@@ -58,7 +57,7 @@ def test_frames_are_chosen_by_video_view_and_part(world, tmp_path):
 
 
 def test_embeddings_cover_every_part_and_give_the_runs_logits(world, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "_CLIPS_AT_ONCE", 7)
+    monkeypatch.setattr("tmask_cache.export.embeddings._CLIPS_AT_ONCE", 7)
     run = world.train(epochs=1)
     found, _ = read(world.json("export", "embeddings", run.name, "--out", tmp_path / "e.h5")["file"])
 

@@ -1,0 +1,1 @@
+"""Tokens, features, results and models, in files for other tools."""

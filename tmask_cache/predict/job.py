@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tmask_cache.cache.identity import Identity
 from tmask_cache.errors import UserError
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.manifest.store import earlier_manifest
-from tmask_cache.predict.model import load_model
+from tmask_cache.predict.model import Card
+from tmask_cache.predict.opening import open_model
 from tmask_cache.predict.outputs import TABLES, is_our_timeline, may_be_our_table, write_segments
 from tmask_cache.predict.overlay import is_our_overlay, write_overlay
 from tmask_cache.predict.segments import Segment, find_segments
@@ -18,13 +18,12 @@ from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.source import open_source
 from tmask_cache.predict.stream import Labeller
 from tmask_cache.predict.windows import edge_seconds, plan_windows
-from tmask_cache.runs.record import CURVE, RECORD, Run, load_run, run_workspace
-from tmask_cache.settings import Sampling
 from tmask_cache.system.destinations import destination
 from tmask_cache.system.files import PathLike, user_path
 from tmask_cache.system.hardware import choose_device, native_precision
 from tmask_cache.system.progress import log, progress
 from tmask_cache.system.records import result
+from tmask_cache.workspace import Workspace
 
 
 @result
@@ -58,22 +57,21 @@ def predict_video(
 
     No workspace is needed. Only with `overwrite` is a file replaced that `predict` did not leave as it is.
     """
-    found, path, settings = load_run(run, workspace), user_path(video), settings or PredictSettings()
-    inputs = (path, found.folder / RECORD, found.folder / CURVE)
+    opened, path, settings = open_model(run, workspace), user_path(video), settings or PredictSettings()
+    found, inputs = opened.predictor.card, (path, *opened.inputs)
     table = picture = film = None
     if out is not None:
         table = destination(
-            out, TABLES, inputs, lambda t: may_be_our_table(t) and not _imported(t, found, workspace), overwrite
+            out, TABLES, inputs, lambda t: may_be_our_table(t) and not _imported(t, opened.workspace), overwrite
         )
         picture = destination(table.with_suffix(".png"), (".png",), inputs, is_our_timeline, overwrite)
     if overlay is not None:
         film = destination(overlay, (".mp4",), inputs, is_our_overlay, overwrite)
     where = choose_device(device)
-    model = load_model(found, where)
+    model = opened.predictor.model(where)
 
-    source = open_source(path, found, settings, run_workspace(found, workspace))
-    sampling = Sampling(**found.identity.given(Sampling))
-    slides = plan_windows(source.microseconds, sampling, found.clip_seconds, settings)
+    source = open_source(path, found, settings, opened.workspace)
+    slides = plan_windows(source.microseconds, found.sampling, found.clip_seconds, settings)
     seconds, frames = edge_seconds(source.microseconds), len(slides.needed())
     how = "as one clip" if slides.whole else f"in {len(slides.starts):,} windows"
     log.info(f"Labelling {seconds[-1]:,.1f} s {how}, from {frames:,} of its {len(seconds) - 1:,} frames, on {where}.")
@@ -97,15 +95,14 @@ def predict_video(
     return Predicted(segments, found.classes, probed.logits, spans, slides.whole, frames, table, picture, film)
 
 
-def _imported(table: Path, run: Run, workspace: PathLike | None) -> bool:
-    manifest = earlier_manifest(run_workspace(run, workspace))
+def _imported(table: Path, workspace: Workspace) -> bool:
+    manifest = earlier_manifest(workspace)
     sources = [manifest.source, *(file.path for file in manifest.source_files)] if manifest else []
     return any(source and source.resolve() == table.resolve() for source in sources)
 
 
-def _load_encoder(run: Run, device: torch.device, backbone: str | None) -> Encoder:
-    assert run.cache_identity
-    identity = Identity(**run.cache_identity)
+def _load_encoder(run: Card, device: torch.device, backbone: str | None) -> Encoder:
+    identity = run.backbone
     if (precision := native_precision(identity.precision, device)) != identity.precision:
         log.info(f"The run's tokens were made in {identity.precision}, which {device} lacks. Using float32.")
     if backbone is None and Path(identity.backbone).is_absolute() and not Path(identity.backbone).is_dir():

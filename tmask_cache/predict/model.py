@@ -1,19 +1,96 @@
-"""Any run as a model that takes tokens."""
+"""A trained model as prediction needs it, from a run or from anywhere else."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 
+from tmask_cache.cache.identity import Identity
+from tmask_cache.data.selection import label_numbers
+from tmask_cache.predict.confidence import fit_temperature
+from tmask_cache.runs.identity import Kind
+from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import Run
-from tmask_cache.train.loading import load_probe
+from tmask_cache.runs.scores import part_of
+from tmask_cache.settings import DataSettings, Sampling
+from tmask_cache.system.records import Value
+from tmask_cache.train.loading import load_probe, load_weights, require_model
 from tmask_cache.train.model import Model
 from tmask_cache.transdarc.head import stored_classifier
 from tmask_cache.transdarc.record import read_calibration
 
+_ABOUT_CLIPS = {*DataSettings.model_fields, "test_view"} - set(Sampling.model_fields)
+
+
+class Card(Value):
+    """All of a model but its weights, and nothing about people or clips. Fields mean what they do in `Run`."""
+
+    name: str
+    kind: Kind
+    classes: list[str]
+    settings: dict[str, Any]
+    """The probe, the mask and the sampling, and how they were trained."""
+    code: str | None
+    cache_identity: dict[str, Any]
+    tau: float | None
+    token_rms: float | None
+    clip_seconds: float | None
+    clip_range: tuple[float, float] | None
+    mask_seed: int
+    temperature: float | None
+    """What divides the logits for a calibrated confidence. None where there were no validation clips."""
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        require_model(run)
+        temperature = None
+        if run.validation:
+            val = part_of(run.predictions(), "val")
+            temperature = fit_temperature(vectors(val, "logits"), label_numbers(val["label"].to_pylist(), run.classes))
+        settings = {name: value for name, value in run.settings.items() if name not in _ABOUT_CLIPS}
+        shared = run.model_dump(include=set(cls.model_fields)) | {"settings": settings}
+        return cls(**shared, name=run.name, mask_seed=_mask_seed(run), temperature=temperature)
+
+    @property
+    def backbone(self) -> Identity:
+        return Identity(**self.cache_identity)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(**self.as_run().identity.given(Sampling))
+
+    def as_run(self) -> Run:
+        """A record without files, for the code that builds a run's model."""
+        shared = self.model_dump(include=set(Run.model_fields))
+        return Run(**shared, folder=Path(self.name), class_counts=[], manifest={})
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    card: Card
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        return cls(Card.of(run), load_weights(run))
+
+    def model(self, device: torch.device) -> Model:
+        return _build(self.card.as_run(), device, self.weights, self.card.mask_seed)
+
 
 def load_model(run: Run, device: torch.device) -> Model:
-    if run.kind != "calibrated":
-        return load_probe(run, device)
-    model = load_probe(run, device, lambda weights: stored_classifier(run, weights))
-    # A random mask belongs to the probe, whichever seed its head was calibrated with.
-    return replace(model, seed=read_calibration(run).base_seed)
+    """Any run as a model that takes tokens."""
+    require_model(run)
+    return _build(run, device, None, _mask_seed(run))
+
+
+def _build(run: Run, device: torch.device, weights: dict[str, Tensor] | None, mask_seed: int) -> Model:
+    classifier = (lambda stored: stored_classifier(run, stored)) if run.kind == "calibrated" else None
+    return replace(load_probe(run, device, classifier, weights), seed=mask_seed)
+
+
+def _mask_seed(run: Run) -> int:
+    """A random mask belongs to the probe, whichever seed its head was calibrated with."""
+    return read_calibration(run).base_seed if run.kind == "calibrated" else run.identity.seed

@@ -9,6 +9,9 @@ from scipy.special import softmax
 
 from tmask_cache.predict.windows import Slides
 
+UNKNOWN = "unknown"
+"""The label of a segment whose confidence is too low."""
+
 
 @dataclass(frozen=True)
 class Segment:

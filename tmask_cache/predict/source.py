@@ -10,8 +10,8 @@ from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.videos import GreyRange, Video
 from tmask_cache.errors import CacheError, UserError, some
 from tmask_cache.extract.sources import identify, is_deep, with_range
+from tmask_cache.predict.model import Card
 from tmask_cache.predict.settings import PredictSettings
-from tmask_cache.runs.record import Run
 from tmask_cache.system.progress import log
 from tmask_cache.video.decode import FrameReader
 from tmask_cache.video.grey import measure_range
@@ -21,7 +21,7 @@ from tmask_cache.workspace import Workspace
 _FRAMES_MEASURED = 64
 
 
-def open_source(path: Path, run: Run, settings: PredictSettings, workspace: Workspace) -> Video:
+def open_source(path: Path, card: Card, settings: PredictSettings, workspace: Workspace) -> Video:
     video = identify(path.name, path, fps=settings.video_fps)
     if video.outside_fps and settings.video_fps is None:
         raise UserError(
@@ -30,16 +30,16 @@ def open_source(path: Path, run: Run, settings: PredictSettings, workspace: Work
         )
     if not video.outside_fps and settings.video_fps:
         log.info(f"{path} states its frame times, so --video-fps is not used.")
-    grey_range = _grey_range(path, video, run, settings.view, workspace) if is_deep(video) else None
+    grey_range = _grey_range(path, video, card, settings.view, workspace) if is_deep(video) else None
     return with_range(video, grey_range) if grey_range else video
 
 
-def _grey_range(path: Path, video: Video, run: Run, view: str | None, workspace: Workspace) -> GreyRange | None:
-    recorded = (run.cache_identity or {}).get("grey_ranges")
+def _grey_range(path: Path, video: Video, card: Card, view: str | None, workspace: Workspace) -> GreyRange | None:
+    recorded = card.backbone.grey_ranges
     if recorded is None:
         log.info("The run's cache used the whole 16-bit range, and so does this. For more contrast, extract and train.")
         return None
-    ranges = _ranges_in_cache(run, workspace) | {name: (low, high) for name, (low, high) in recorded.items()}
+    ranges = _ranges_in_cache(card, workspace) | {name: (low, high) for name, (low, high) in recorded.items()}
     if view is None and len(set(ranges.values())) == 1:
         view = min(ranges)
     if view in ranges:
@@ -57,10 +57,10 @@ def _grey_range(path: Path, video: Video, run: Run, view: str | None, workspace:
     return measured
 
 
-def _ranges_in_cache(run: Run, workspace: Workspace) -> dict[str, GreyRange]:
+def _ranges_in_cache(card: Card, workspace: Workspace) -> dict[str, GreyRange]:
     """The cache may have gained views since the run was trained."""
     for path in cache_paths(workspace):
         with contextlib.suppress(CacheError):
-            if (layout := Layout.read(path)).identity.fingerprint == run.cache_fingerprint:
+            if (layout := Layout.read(path)).identity.fingerprint == card.backbone.fingerprint:
                 return {view: measured.grey_range for view, measured in layout.measured.items()}
     return {}

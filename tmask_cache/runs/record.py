@@ -76,6 +76,8 @@ class Run(Record):
     token_rms: float | None = None
     clip_seconds: float | None = None
     """The median length of the training clips."""
+    clip_range: tuple[float, float] | None = None
+    """How long the training clips last, without the shortest and longest 2%. Early runs lack it."""
     parameters: int | None = None
     best_epoch: int | None = None
     train_clips_per_second: float | None = None

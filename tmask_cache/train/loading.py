@@ -33,10 +33,7 @@ def load_weights(run: Run) -> dict[str, Tensor]:
         return load_tensors(path, "pt")[0]
 
 
-def load_probe(
-    run: Run, device: torch.device, classifier: Callable[[dict[str, Tensor]], nn.Module] | None = None
-) -> Model:
-    """`classifier` builds another last layer than the probe's own, given the stored weights."""
+def require_model(run: Run) -> None:
     if run.status == "diverged":
         raise UserError(f"The run {run.name} diverged, so it has no probe to use. Train again with a lower --lr.")
     if run.cache_identity is None:
@@ -44,7 +41,17 @@ def load_probe(
             f"The run {run.name} was made from another model's outputs, so it has no probe that reads videos. "
             "Give a run of `tmask-cache train-probe`, or one that was calibrated from such a run."
         )
-    identity, weights = run.identity, load_weights(run)
+
+
+def load_probe(
+    run: Run,
+    device: torch.device,
+    classifier: Callable[[dict[str, Tensor]], nn.Module] | None = None,
+    weights: dict[str, Tensor] | None = None,
+) -> Model:
+    """`classifier` builds another last layer than the probe's own, given the weights: by default the stored ones."""
+    require_model(run)
+    identity, weights = run.identity, load_weights(run) if weights is None else weights
     if run.code != code_of(identity) and ":" not in identity.probe + identity.mask:
         raise UserError(
             f"The run {run.name} was trained with another version of {identity.probe} or its mask. Its saved scores "

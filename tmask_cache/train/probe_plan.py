@@ -92,7 +92,7 @@ class ProbePlan(Plan):
             threshold=self.threshold.name if self.threshold else None,
             code=self._code,
             token_rms=self._shape.token_rms,
-            clip_seconds=_median_seconds(data),
+            **clip_lengths(data),
             parameters=sum(parameter.numel() for parameter in probe.parameters()),
             left_out={"train": data.train.total_left_out, "val": data.val.total_left_out},
         )
@@ -109,9 +109,11 @@ def data_shape(data: CachedClips) -> Shape:
     return Shape(data.sampling.frames, identity.patches, identity.dim, len(data.classes), float(rms) or 1.0)
 
 
-def _median_seconds(data: CachedClips) -> float:
+def clip_lengths(data: CachedClips) -> dict[str, Any]:
+    """`clip_seconds` and `clip_range`, for a run's record."""
     clips = data.train.clips
     names = clips.table["video"].to_pylist()
     times = {name: data.cache.videos[name].microseconds for name in set(names)}
     frame_seconds = np.array([times[name][-1] / max(len(times[name]) - 1, 1) / 1e6 for name in names])
-    return float(np.median((clips.ends - clips.starts) * frame_seconds))
+    low, median, high = np.quantile((clips.ends - clips.starts) * frame_seconds, [0.02, 0.5, 0.98]).tolist()
+    return {"clip_seconds": median, "clip_range": (low, high)}

@@ -1,0 +1,1 @@
+"""Models that read pixels, and their training."""

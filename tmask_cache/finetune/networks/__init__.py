@@ -1,0 +1,1 @@
+"""The adapters and fine-tuned networks of the T-Mask paper's Table V, one in each file."""

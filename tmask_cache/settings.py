@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal, Self
+import re
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
@@ -12,6 +13,7 @@ Part = Literal["train", "val", "test"]
 Fit = Literal["crop", "squash", "pad"]
 PARTS: tuple[Part, ...] = ("train", "val", "test")
 
+ALL_SPLITS: Final = "all"
 MAX_FRAMES = 512
 LEARNING_RATE = 1e-3
 LEARNING_RATES = {"linear": 1e-2, "attn": 3e-4}
@@ -22,6 +24,14 @@ FEW_VALIDATION_CLIPS = 100
 
 def _several(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
+
+
+def parse_split(typed: Any) -> Any:
+    """One message for both forms, where pydantic would give one for each."""
+    word = str(typed).strip().lower()
+    if word != ALL_SPLITS and not re.fullmatch(r"[0-9]{1,18}(\.0)?", word):
+        raise UserError(f"Setting split is {typed!r}. Give a number from 0, or {ALL_SPLITS}.")
+    return word if word == ALL_SPLITS else int(word.removesuffix(".0"))
 
 
 def _import_path(value: Any) -> Any:
@@ -55,6 +65,7 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_several)]
 Code = Annotated[str, BeforeValidator(_import_path)]
 """A built-in name, or `module:name`. In Python the class or function itself will do."""
 Options = Annotated[dict[str, JsonValue], BeforeValidator(parse_options)]
+Split = Annotated[int | Literal["all"], BeforeValidator(parse_split)]
 Parts = Annotated[tuple[Part, ...], BeforeValidator(_several)]
 
 
@@ -110,7 +121,9 @@ class Task(Settings):
     """Which labels and which division into parts."""
 
     task: str | None = Field(default=None, description="Label set; on Drive&Act midlevel unless given.")
-    split: int | None = Field(default=None, ge=0, description="Split or fold number; the first unless given.")
+    split: Split | None = Field(
+        default=None, examples=["N", ALL_SPLITS], description="Split or fold number, or all; the first unless given."
+    )
 
 
 class CacheChoice(Settings):
@@ -159,12 +172,15 @@ class ProbeSettings(DataSettings):
     lr: float | None = Field(default=None, gt=0, description="Peak learning rate. Default: set per probe.")
     weight_decay: float = Field(default=0.05, ge=0, description="AdamW's decay of weight matrices.")
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed for weights, batches, windows and random masks.")
+    shots: int | None = Field(
+        default=None, ge=1, description="Train on this many clips of each class, drawn by the seed. Default: all."
+    )
     train_queries: int | None = Field(
         default=None, ge=1, description="step and self-attn: train on this many sampled queries. Default: exact."
     )
     keep_epoch: Literal["auto", "best", "last"] = Field(
         default="auto",
-        description=f"best: on validation clips. auto: the last, if there are under {FEW_VALIDATION_CLIPS}.",
+        description=f"best: on validation clips. auto: the last, with under {FEW_VALIDATION_CLIPS} or with --shots.",
     )
     balance: bool = Field(default=False, description="Adjust the training logits by class frequency.")
     augment: int = Field(default=0, ge=0, le=100, description="Also train on this many cached variants of each clip.")

@@ -104,6 +104,8 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         kind, choices = list[str], typing.get_args(members[0])
     elif origin is typing.Literal:
         kind, choices = str, members
+    elif choices:
+        kind = str
     elif members:
         kind = members[0]
     default = "" if field.default in (None, (), {}, False) else f"  [default: {field.default}]"

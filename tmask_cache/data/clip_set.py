@@ -1,5 +1,6 @@
 """Clips resolved against a cache: their frames, and the rows that hold them."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from tmask_cache.cache.index import make_keys
 from tmask_cache.cache.reader import TokenCache
+from tmask_cache.manifest.clips import codes
 from tmask_cache.manifest.sampling import Pools, ranges, sample_clips, variant_numbers
 from tmask_cache.settings import Sampling
 from tmask_cache.system.files import digest
@@ -48,6 +50,14 @@ class ClipSet:
         positions = ranges(self.pools.firsts[clips], self.pools.sizes[clips])
         table, pools = self.table.take(clips), self.pools.take(clips)
         return ClipSet(table, self.videos[clips], pools, self.rows[:, positions], self.trimmed[clips])
+
+    def draw(self, shots: int, seed: int) -> np.ndarray:
+        """Up to `shots` clips of each class. A clip's frames and the seed decide its turn, so draws are nested."""
+        spans = np.stack([self.videos, self.starts, self.ends, np.full(len(self), seed)], axis=1).astype("<i8")
+        classes = codes(self.table["label"])
+        order = np.lexsort(([hashlib.sha256(span).hexdigest() for span in spans], classes))
+        turns = np.arange(len(self)) - np.searchsorted(classes[order], classes[order])
+        return np.sort(order[turns < shots])
 
     def cached_frames(self, training: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Per clip: how many frames it needs, and how many of them the cache holds."""

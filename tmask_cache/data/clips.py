@@ -1,8 +1,9 @@
 """A selection of clips joined with a cache. Nothing is left out unasked."""
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -66,6 +67,25 @@ class CachedClips(Selection):
             exclude_missing=settings.exclude_missing,
         )
         self._parts: dict[tuple[str, tuple[str, ...]], PartClips] = {}
+        self._whole: CachedClips | None = None
+
+    @property
+    def whole(self) -> "CachedClips":
+        """With every training clip, where these are only a few of each class."""
+        return self._whole or self
+
+    def few(self, shots: int | None, seed: int) -> "CachedClips":
+        """The same with `shots` training clips of each class.
+
+        The digests and the checks for leaks stay those of all training clips. So the draws of all seeds share one
+        threshold, and are current or outdated together.
+        """
+        if shots is None:
+            return self
+        whole, few = self.whole, copy.copy(self.whole)
+        few._whole, few.val = whole, whole.val
+        few.train = replace(whole.train, clips=whole.train.clips.take(whole.train.clips.draw(shots, seed)))
+        return few
 
     @cached_property
     def train(self) -> PartClips:
@@ -86,7 +106,7 @@ class CachedClips(Selection):
         if (part, tuple(views)) not in self._parts:
             found = self._select(part, views, skip_views=True)
             if part == "test":
-                self._refuse_leaks(self.train.clips, found.clips)
+                self._refuse_leaks(self.whole.train.clips, found.clips)
                 self._refuse_leaks(self.val.clips, found.clips)
             self._parts[part, tuple(views)] = found
         return self._parts[part, tuple(views)]
@@ -97,7 +117,7 @@ class CachedClips(Selection):
 
     @cached_property
     def threshold_digest(self) -> str:
-        return digest([self.sampling.model_dump(), self.train.clips.digest])
+        return digest([self.sampling.model_dump(), self.whole.train.clips.digest])
 
     @cached_property
     def training_digest(self) -> str:

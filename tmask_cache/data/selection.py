@@ -9,6 +9,7 @@ import pyarrow as pa
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.fingerprint import view_digests
+from tmask_cache.settings import Split
 from tmask_cache.system.records import Value
 
 CLIP_COLUMNS = ("video", "start_frame", "end_frame", "view", "subject", "event", "part", "label")
@@ -62,7 +63,7 @@ def training_views(manifest: Manifest, task: str, split: int, typed: Sequence[st
 class Selection:
     """It needs neither videos nor a cache. `CachedClips` and `FileClips` join it with a source of rows."""
 
-    def __init__(self, manifest: Manifest, task: str | None, split: int | None, train_view: Sequence[str]) -> None:
+    def __init__(self, manifest: Manifest, task: str | None, split: Split | None, train_view: Sequence[str]) -> None:
         self.manifest = manifest
         self.task, self.split = manifest.resolve(task, split)
         typed = [train_view] if isinstance(train_view, str) else train_view

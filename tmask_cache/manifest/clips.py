@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.poses import Pose
 from tmask_cache.manifest.sources import SourceFile
+from tmask_cache.settings import ALL_SPLITS, Split
 
 DEFAULT = "default"
 ALL_VIEWS = "all"
@@ -96,15 +97,26 @@ class Manifest:
     def splits(self, task: str) -> list[int]:
         return distinct(self.table["split"].filter(pc.equal(self.table["task"], task)))
 
-    def resolve(self, task: str | None, split: int | None) -> tuple[str, int]:
+    def resolve(self, task: str | None, split: Split | None) -> tuple[str, int]:
         """Fill in the default task and its first split, and refuse ones that do not exist."""
+        task, splits = self.resolve_all(task, split)
+        if len(splits) > 1:
+            raise UserError(
+                f"This works on one split at a time. Give --split one of: {some(splits, 20)}. A sweep takes all."
+            )
+        return task, splits[0]
+
+    def resolve_all(self, task: str | None, split: Split | None) -> tuple[str, list[int]]:
+        """The same, where `all` may stand for several splits."""
         task = self.default_task if task is None else task
         if task not in self.tasks:
             raise UserError(f"The manifest has no task {task!r}. Give --task one of: {some(self.tasks)}.")
         splits = self.splits(task)
+        if split == ALL_SPLITS:
+            return task, splits
         if split is not None and split not in splits:
             raise UserError(f"Task {task!r} has no split {split}. Give --split one of: {some(splits, 20)}.")
-        return task, splits[0] if split is None else split
+        return task, splits[:1] if split is None else [int(split)]
 
     def view_names(self, typed: Sequence[str]) -> list[str]:
         """The views that a user means, each once. Nothing, or "all", stands for the default views."""

@@ -121,7 +121,7 @@ class Present:
                 f"The training or validation clips in {self.workspace.root} are not those that {run.name} was trained "
                 f"on: the manifest or a video has changed, so its test clips may not be unseen. {self._make_again(run)}"
             )
-        return data
+        return data.few(run.identity.shots, run.identity.seed)
 
     @cached_property
     def _layouts(self) -> list[Layout]:

@@ -19,7 +19,7 @@ TUNED = ("lr", "weight_decay", "delta", "tau", PREFIX + "lr", PREFIX + "weight_d
 # The cache's fingerprint and the digest of the clips stand for these.
 _STOOD_FOR = ("cache", "backbone", "exclude_missing")
 # A later setting is left out while it has the value that earlier runs had. Else it would rename them all.
-_EARLIER_VALUES: dict[str, Any] = {"probe_option": {}, "mask_option": {}, "keep_epoch": "best"}
+_EARLIER_VALUES: dict[str, Any] = {"probe_option": {}, "mask_option": {}, "keep_epoch": "best", "shots": None}
 _ADAPTATION = ("adapted_view", "adapted_pairs")
 _LONGEST_WORD = 64
 
@@ -30,6 +30,7 @@ class RunIdentity(ProbeSettings):
     For a calibrated run, `probe` is the model whose embeddings were calibrated and `seed` is the head's.
     """
 
+    split: int | None = None
     kind: Kind = "probe"
     cache_fingerprint: str | None = None
     calibration: dict[str, Any] = {}

@@ -109,7 +109,7 @@ def rebuild(plans: Sequence[dict[str, Any]], thresholds: dict[str, Any], planner
                 ProbeBase(rebuilt[described["base"]]), CalibrationSettings.of(identity), planner.device
             )
         else:
-            data = planner.data(identity.changed(cache=described["cache"], layer=None))
+            data = planner.training_clips(identity.changed(cache=described["cache"], layer=None))
             threshold = described["threshold"] and Threshold.model_validate(thresholds[described["threshold"]])
             rebuilt[name] = ProbePlan(identity, data, described["tau"], threshold)
         if rebuilt[name].folder.name != name:

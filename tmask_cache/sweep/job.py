@@ -123,7 +123,7 @@ def run_sweep(
     if any(read.survey for read in pipelines):
         for probe in {p.threshold.name: p for p in ordered if isinstance(p, ProbePlan) and p.threshold}.values():
             if probe.threshold and not probe.threshold.convergence:
-                survey(probe.data, probe.threshold).write(probe.threshold.path(planner.workspace))
+                survey(probe.data.whole, probe.threshold).write(probe.threshold.path(planner.workspace))
     chosen = {run.folder for run in choose_on_validation(runs, across_layers=True)}
     listed = []
     for run in runs:

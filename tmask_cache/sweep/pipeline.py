@@ -1,20 +1,19 @@
 """A pipeline file: base settings, grids of values to cross with them, and calibrations of each run."""
 
-import contextlib
 import itertools
 import math
 import os
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from tmask_cache.cache.choice import NotExtracted, cached_layers
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import Manifest
-from tmask_cache.settings import CacheChoice, ProbeSettings, parse_options
+from tmask_cache.settings import ProbeSettings, parse_options
+from tmask_cache.sweep.shorthands import TURNS, Turns, spelt_out
 from tmask_cache.system.files import PathLike, user_path
 from tmask_cache.system.progress import log
 from tmask_cache.transdarc.settings import CalibrationSettings
@@ -42,6 +41,14 @@ def shipped_pipelines() -> dict[str, Path]:
 
 def _layered(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
     return {**{name: value for name, value in under.items() if not _RIVALS.get(name, set()) & over.keys()}, **over}
+
+
+def _overridden(axes: Mapping[str, list[Any]], replaced: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Where views take turns, those that are given are the ones to take turns."""
+    layered = _layered(axes, replaced)
+    if "train_view" in replaced and (turns := [value for value in axes.get("train_view", ()) if value in TURNS]):
+        layered["train_view"] = [Turns(word, *replaced["train_view"]) for word in turns]
+    return layered
 
 
 @dataclass(frozen=True)
@@ -97,11 +104,13 @@ class Pipeline:
     ) -> list[ProbeSettings]:
         """Every combination of each grid. What `overrides` gives replaces that setting's values in all of them."""
         replaced = _fixed(overrides.given() if overrides else {}) | ({"seed": list(seeds)} if seeds else {})
-        axes = [_layered(_layered(_fixed(self.base), _axes(grid)), replaced) for grid in self.grids]
-        combinations = self._combinations(axes, runs_each=1 + len(self.calibrations()))
+        axes = [_overridden(_layered(_fixed(self.base), _axes(grid)), replaced) for grid in self.grids]
+        combinations = self._combinations(axes, runs_each := 1 + len(self.calibrations()))
         try:
-            every = (spelt for values in combinations for spelt in _spelt_out(_nested(values), manifest, workspace))
-            return _on_imported_views([ProbeSettings(**values) for values in every], manifest)
+            every = [spelt for values in combinations for spelt in spelt_out(_nested(values), manifest, workspace)]
+            self._refuse_too_many(len(every) * runs_each)
+            runs = _on_imported_views([ProbeSettings(**values) for values in every], manifest)
+            return list({run.model_dump_json(): run for run in runs}.values())
         except UserError as error:
             raise UserError(f"In {self.source}: {error}") from None
 
@@ -115,9 +124,12 @@ class Pipeline:
     def _combinations(self, grids: list[dict[str, list[Any]]], runs_each: int = 1) -> list[dict[str, Any]]:
         if empty := [name for grid in grids for name, values in grid.items() if not values]:
             raise UserError(f"In {self.source}, {empty[0]} is an empty list, so nothing would run. Give it a value.")
-        if (count := runs_each * sum(math.prod(map(len, grid.values())) for grid in grids)) > MAX_RUNS:
-            raise UserError(f"{self.source} asks for {count:,} runs, and the limit is {MAX_RUNS:,}. Split it up.")
+        self._refuse_too_many(runs_each * sum(math.prod(map(len, grid.values())) for grid in grids))
         return [dict(zip(grid, values, strict=True)) for grid in grids for values in itertools.product(*grid.values())]
+
+    def _refuse_too_many(self, count: int) -> None:
+        if count > MAX_RUNS:
+            raise UserError(f"{self.source} asks for {count:,} runs, and the limit is {MAX_RUNS:,}. Split it up.")
 
 
 def read_pipelines(pipelines: PipelineLike | Sequence[PipelineLike]) -> list[Pipeline]:
@@ -167,16 +179,3 @@ def _on_imported_views(runs: list[ProbeSettings], manifest: Manifest) -> list[Pr
         log.info(f"Skipping {', '.join(skipped)}: not imported.")
     kept = [tuple(view for view in run.test_view if view not in skipped) for run in runs]
     return [run.changed(test_view=views) if views else run for run, views in zip(runs, kept, strict=True)]
-
-
-def _spelt_out(values: dict[str, Any], manifest: Manifest, workspace: Workspace | None) -> Iterator[dict[str, Any]]:
-    """`all` stands for every split of the task, and for every layer that has a cache."""
-    every: dict[str, Sequence[int | None]] = {}
-    if values.get("split") == "all":
-        every["split"] = manifest.splits(manifest.resolve(values.get("task"), None)[0])
-    if values.get("layer") == "all":
-        every["layer"] = [None]
-        with contextlib.suppress(NotExtracted):  # Planning says what to extract.
-            choice = CacheChoice(**{name: values.get(name) for name in ("cache", "backbone")})
-            every["layer"] = cached_layers(workspace, choice) if workspace else [None]
-    return (values | dict(zip(every, chosen, strict=True)) for chosen in itertools.product(*every.values()))

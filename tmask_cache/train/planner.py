@@ -1,10 +1,12 @@
 """From settings as typed to a plan: every default resolved, and its clips checked."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 
 from tmask_cache.data.clips import CachedClips
+from tmask_cache.errors import some
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.probes.catalogue import check_probe, probe_class
 from tmask_cache.runs.choice import epoch_to_keep
@@ -13,6 +15,7 @@ from tmask_cache.runs.thresholds import Threshold
 from tmask_cache.settings import DataSettings, ProbeSettings
 from tmask_cache.system.files import digest
 from tmask_cache.system.hardware import training_precision
+from tmask_cache.system.progress import log
 from tmask_cache.tmask.rules import NO_MASK, resolve_options, supplied
 from tmask_cache.train.probe_plan import ProbePlan
 from tmask_cache.train.thresholds import current_threshold
@@ -28,6 +31,7 @@ class Planner:
         self._data: dict[str, CachedClips] = {}
         self._thresholds: dict[CachedClips, Threshold] = {}
         self._epochs: dict[CachedClips, str] = {}
+        self._few: dict[tuple[CachedClips, int, int], CachedClips] = {}
 
     def data(self, settings: DataSettings) -> CachedClips:
         asked = digest(settings.given(DataSettings))
@@ -35,6 +39,28 @@ class Planner:
             data = CachedClips(self.workspace, settings, self.manifest)
             self._data[asked] = next((old for old in self._data.values() if old.settings == data.settings), data)
         return self._data[asked]
+
+    def training_clips(self, settings: ProbeSettings) -> CachedClips:
+        """`data`, cut down to the run's shots."""
+        whole, shots = self.data(settings), settings.shots
+        if shots is None:
+            return whole
+        if (whole, shots, settings.seed) not in self._few:
+            counts = Counter(whole.train.clips.labels)
+            noted = any(key[:2] == (whole, shots) for key in self._few)
+            if not noted and (short := [f"{name} ({count})" for name, count in counts.items() if count < shots]):
+                log.info(f"These classes have under {shots:,} training clips, and all are used: {some(short)}.")
+            self._few[whole, shots, settings.seed] = whole.few(shots, settings.seed)
+        return self._few[whole, shots, settings.seed]
+
+    def keep_epoch(self, settings: ProbeSettings) -> str:
+        """What `auto` means. Choosing an epoch would give a few-shot run the validation clips' labels too."""
+        data = self.data(settings)
+        if settings.keep_epoch != "auto" or settings.shots:
+            return "last" if settings.keep_epoch == "auto" else settings.keep_epoch
+        if data not in self._epochs:
+            self._epochs[data] = epoch_to_keep(self.workspace, len(data.val.clips), data.training_digest)
+        return self._epochs[data]
 
     def plan(self, settings: ProbeSettings) -> ProbePlan:
         """Settings that do not apply to the probe are dropped, so that equal work has one name."""
@@ -52,10 +78,8 @@ class Planner:
                 self._thresholds[data] = current_threshold(data, save=not self._dry_run)
             threshold = self._thresholds[data]
             delta = threshold.delta if settings.delta is None else settings.delta
-        if settings.keep_epoch == "auto" and data not in self._epochs:
-            self._epochs[data] = epoch_to_keep(self.workspace, len(data.val.clips), data.training_digest)
         resolved: dict[str, Any] = {
-            "keep_epoch": self._epochs[data] if settings.keep_epoch == "auto" else settings.keep_epoch,
+            "keep_epoch": self.keep_epoch(settings),
             "mask": mask,
             "mask_option": options,
             "tau": tau,
@@ -68,4 +92,5 @@ class Planner:
             "cache_fingerprint": data.cache.identity.fingerprint,
         }
         identity = RunIdentity(**settings.model_dump() | data.settings.model_dump() | resolved)
-        return ProbePlan(identity, data, threshold.mode + delta if threshold and delta is not None else tau, threshold)
+        tau = threshold.mode + delta if threshold and delta is not None else tau
+        return ProbePlan(identity, self.training_clips(settings), tau, threshold)

@@ -47,7 +47,7 @@ class ProbePlan(Plan):
         kind = probe_class(identity.probe)
         self.heavy = kind.attends_between_tokens
         schedule = s.seed, s.epochs, s.batch_size, s.precision
-        self.batch_key = data.settings, *schedule, s.augment, s.flip, s.test_view, kind.reads_patches
+        self.batch_key = data.settings, s.shots, *schedule, s.augment, s.flip, s.test_view, kind.reads_patches
 
     def tested(self) -> Tested:
         return tested_on(self.data, self.test)

@@ -58,8 +58,8 @@ def test_what_is_not_cached_raises_and_names_the_video(world, video, frames):
 def test_a_later_format_is_refused(world):
     described = json.loads((world.cache / "zarr.json").read_text())["attributes"]
     del described["checksum"]
-    (world.cache / "zarr.json").write_text(json.dumps(layout._group({**described, "format_version": 3})))
-    with pytest.raises(UserError, match="format version 3"):
+    (world.cache / "zarr.json").write_text(json.dumps(layout._group({**described, "format_version": 4})))
+    with pytest.raises(UserError, match="format version 4"):
         open_cache(world.cache)
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
-from tmask_cache.errors import UserError
+from tmask_cache.cache.settings import PIXELS
+from tmask_cache.errors import CacheError, UserError
 from tmask_cache.settings import CacheChoice, Sampling
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import user_path
@@ -20,6 +21,18 @@ def cache_paths(workspace: Workspace) -> list[Path]:
     return sorted(path for path in workspace.caches.glob("[!.]*") if path.is_dir())
 
 
+def token_cache_paths(workspace: Workspace) -> list[Path]:
+    """Those among which stage two chooses by itself. One that cannot be read may be a token cache."""
+
+    def holds_pixels(path: Path) -> bool:
+        try:
+            return Layout.read(path).identity.is_pixels
+        except CacheError:
+            return path.name.startswith(f"{PIXELS}-")
+
+    return [path for path in cache_paths(workspace) if not holds_pixels(path)]
+
+
 def cache_path(workspace: Workspace, name: str) -> Path:
     """A cache given by its name in the workspace or by its path."""
     paths = cache_paths(workspace)
@@ -32,6 +45,8 @@ def cache_path(workspace: Workspace, name: str) -> Path:
 
 def backbone_name(typed: str) -> str:
     """A local folder goes by its absolute path, so that it means the same from any directory."""
+    if typed == PIXELS:
+        return typed
     folder = user_path(typed)
     return str(folder.resolve()) if (folder / "config.json").exists() or any(folder.glob("open_clip*.json")) else typed
 
@@ -41,6 +56,7 @@ def listing(layouts: list[Layout]) -> str:
 
 
 def choose_cache(workspace: Workspace, choice: CacheChoice) -> TokenCache:
+    """A pixel cache is chosen only by its name, or as the backbone `pixels`."""
     layouts = _candidates(workspace, choice)
     if choice.layer is None:
         finished = {layout.identity.at_any_layer for layout in layouts if layout.identity.early_block is None}
@@ -51,6 +67,22 @@ def choose_cache(workspace: Workspace, choice: CacheChoice) -> TokenCache:
         raise _missing_layer(layouts, choice)
     if len(matching) > 1:
         raise UserError(f"There are several caches:{listing(matching)}\nChoose one with {telling_apart(matching)}.")
+    return TokenCache(matching[0].path)
+
+
+def choose_pixels(workspace: Workspace, cache: str | None = None, image_size: int | None = None) -> TokenCache:
+    """The pixel cache with this name, or else the only one, of this size if one is given."""
+    tokens = [] if cache else token_cache_paths(workspace)
+    paths = [cache_path(workspace, cache)] if cache else cache_paths(workspace)
+    layouts = [Layout.read(path) for path in paths if path not in tokens]
+    matching = [one for one in layouts if one.identity.is_pixels and image_size in (None, one.identity.image_size)]
+    if not matching:
+        wanted = f"pixel cache of {image_size} px" if image_size else "pixel cache"
+        found = f"{cache} is no {wanted}" if cache else f"{workspace.root} has no {wanted}"
+        command = command_line("extract", backbone=PIXELS, image_size=image_size)
+        raise NotExtracted(f"{found}. Run `{command}`.")
+    if len(matching) > 1:
+        raise UserError(f"There are several pixel caches:{listing(matching)}\nChoose one with --cache NAME.")
     return TokenCache(matching[0].path)
 
 
@@ -75,11 +107,14 @@ def with_depths(layouts: list[Layout]) -> list[Layout]:
 
 def _candidates(workspace: Workspace, choice: CacheChoice) -> list[Layout]:
     """The caches that a choice allows, at any layer."""
-    paths = [cache_path(workspace, choice.cache)] if choice.cache else cache_paths(workspace)
+    among = cache_paths if choice.backbone == PIXELS else token_cache_paths
+    paths = [cache_path(workspace, choice.cache)] if choice.cache else among(workspace)
     layouts = with_depths([Layout.read(path) for path in paths])
     command = command_line("extract", backbone=choice.backbone, layer=choice.layer)
     if not layouts:
-        raise NotExtracted(f"{workspace.root} has no token cache. Run `{command}`.")
+        only = ", only pixels, on which only `finetune` trains" if cache_paths(workspace) else ""
+        kind = "pixel" if choice.backbone == PIXELS else "token"
+        raise NotExtracted(f"{workspace.root} has no {kind} cache{only}. Run `{command}`.")
     names = {choice.backbone, backbone_name(choice.backbone)} if choice.backbone else None
     matching = [layout for layout in layouts if names is None or layout.identity.backbone in names]
     if not matching:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from tmask_cache.cache.settings import Encoding
+from tmask_cache.cache.settings import PIXELS, Encoding
 from tmask_cache.system.files import digest
 
 
@@ -42,6 +42,11 @@ class Identity:
         return digest(deciding | {"backbone": None})
 
     @property
+    def is_pixels(self) -> bool:
+        """Whether the rows are resized frames. Each pixel then counts as a patch of width 3."""
+        return self.architecture == PIXELS
+
+    @property
     def at_any_layer(self) -> str:
         """Equal for identities that differ only in layer."""
         return replace(self, layer="").fingerprint
@@ -72,5 +77,7 @@ class Identity:
         return all(value == values[name] or (name, value) == ("layer", self.block) for name, value in settings.items())
 
     def summary(self) -> str:
+        if self.is_pixels:
+            return f"{PIXELS}, {self.image_size} px, {self.fit}"
         layer = f", layer {self.early_block}" if self.early_block else ""
         return f"{self.backbone}{layer}, {self.image_size} px, {self.fit}, {self.precision}, stored as {self.storage}"

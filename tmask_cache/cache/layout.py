@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.settings import PIXELS
 from tmask_cache.cache.shards import IndexArray, RowArray
 from tmask_cache.errors import CacheError
 from tmask_cache.settings import Sampling
 from tmask_cache.system.files import check_version, digest, write_json
 
-FORMAT_VERSION = 2
-"""Version 1 lacks the identity's `blocks` and `grey_ranges`, and its list of videos has no `reading` and another
-checksum. Both are read."""
+FORMAT_VERSION = 3
+"""Version 2 knows no pixels, windows or regions. Version 1 also lacks the identity's `blocks` and `grey_ranges`, and
+its list of videos has no `reading` and another checksum. All are read."""
 REPAIR = "Run `tmask-cache verify --repair`, and then extract what it dropped."
 DESCRIPTIONS = ("records/zarr.json", "zarr.json")
 """The description is kept twice: it is the one thing that repair could not otherwise rebuild."""
@@ -69,7 +70,7 @@ class Layout:
             sound = False
         if not sound:
             raise CacheError(f"{path / file} is damaged. {REPAIR}")
-        if described["format_version"] != 1:
+        if described["format_version"] not in (1, 2):
             check_version(path, described["format_version"], FORMAT_VERSION)
         samplings = tuple(Sampling(**sampling) for sampling in described["samplings"])
         identity = Identity(**described["identity"])
@@ -106,6 +107,9 @@ class Layout:
 
     @cached_property
     def arrays(self) -> dict[str, RowArray]:
+        if self.identity.is_pixels:
+            shape = self.identity.image_size, self.identity.image_size, 3
+            return {PIXELS: RowArray(self.path / PIXELS, shape, "uint8", ("height", "width", "rgb"), self.shard_rows)}
         patches, dim, storage = self.identity.patches, self.identity.dim, self.identity.storage
         shapes = {"tokens": (patches, storage, "patches"), "pooled": (2, "float16", "cls_mean")}
         if storage == "uint8":

@@ -15,9 +15,11 @@ import numpy as np
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.index import Index, make_keys
 from tmask_cache.cache.layout import REPAIR, Layout
+from tmask_cache.cache.settings import PIXELS, Encoding
 from tmask_cache.cache.shards import Damage, RowArray
 from tmask_cache.cache.videos import Video, Videos
-from tmask_cache.errors import CacheError, some
+from tmask_cache.errors import CacheError, UserError, some
+from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import PathLike, user_path
 
 
@@ -47,6 +49,14 @@ class TokenCache:
     def hold(self) -> Self:
         """Make `remove` refuse the cache for as long as this object lives. The first `read` does so too."""
         self._lock = self._lock or _ReadLock(self.path)
+        return self
+
+    def require_tokens(self) -> Self:
+        if self.identity.is_pixels:
+            raise UserError(
+                f"The cache {self.path.name} holds pixels, and this needs a backbone's tokens. Choose a token cache, "
+                f"or make one with `{command_line('extract', backbone=Encoding().backbone)}`."
+            )
         return self
 
     @cached_property
@@ -83,6 +93,13 @@ class TokenCache:
         """float32 [frames, 2, dim]: each frame's CLS token and its mean patch token."""
         return self.read("pooled", self.rows(video, frames, variant)).astype(np.float32)
 
+    def pixels(self, video: str, frames: Sequence[int] | np.ndarray, variant: int = 0) -> np.ndarray:
+        """Of a pixel cache: uint8 RGB [frames, size, size, 3]."""
+        if not self.identity.is_pixels:
+            command = command_line("extract", backbone=PIXELS)
+            raise UserError(f"The cache {self.path.name} holds tokens. For pixels, run `{command}`.")
+        return self.read(PIXELS, self.rows(video, frames, variant))
+
     def rows(self, video: str, frames: Sequence[int] | np.ndarray, variant: int = 0) -> np.ndarray:
         numbers = np.asarray(frames)
         if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
@@ -99,10 +116,12 @@ class TokenCache:
         return rows
 
     def read(self, array: str, rows: np.ndarray, out: np.ndarray | None = None, direct: bool = False) -> np.ndarray:
-        """Rows of `tokens`, `scale` or `pooled` in their stored type, each checked against its checksum.
+        """Rows of `tokens`, `scale`, `pooled` or `pixels` in their stored type, each checked against its checksum.
 
         `direct` bypasses the system's file cache, which only slows the reading of data that it cannot keep.
         """
+        if array != PIXELS:
+            self.require_tokens()
         source = self.hold().layout.arrays[array]
         out = source.empty(len(rows)) if out is None else out
         targets = out.view(np.uint8).reshape(len(rows), source.row_bytes)
@@ -127,7 +146,8 @@ class TokenCache:
             source.read(shard, int(self.index.counts[shard]), *wanted)
         except Damage as damage:
             names = self.videos.names_of(self.index.entries[rows[rows // source.shard_rows == shard], 0].tolist())
-            raise CacheError(f"The tokens of {some(names)} cannot be read: {damage}. {REPAIR}") from None
+            held = PIXELS if self.identity.is_pixels else "tokens"
+            raise CacheError(f"The {held} of {some(names)} cannot be read: {damage}. {REPAIR}") from None
 
     def _video(self, name: str) -> Video:
         try:

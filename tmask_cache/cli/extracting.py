@@ -44,14 +44,15 @@ def extract(settings: ExtractOptions, compute: Cluster, workspace: str | None, d
         print(f"Encoded {done.frames_encoded:,} frames and reused {done.frames_reused:,} in {done.seconds:,.1f} s.")
         for cache in done.caches:
             print(f"Cache: {cache}")
-        _suggest(done.cache, settings, Workspace(workspace))
+        for cache in [cache for cache in done.caches if not tmask_cache.open_cache(cache).identity.is_pixels][:1]:
+            _suggest(cache, settings, Workspace(workspace))
 
     return Outcome(done, text)
 
 
 def _suggest(cache: Path, settings: ExtractSettings, workspace: Workspace) -> None:
     """`fit-threshold`, if this extraction covered the training clips of a view."""
-    from tmask_cache.cache.choice import cache_paths
+    from tmask_cache.cache.choice import token_cache_paths
     from tmask_cache.manifest.clips import distinct
     from tmask_cache.manifest.store import load_manifest
 
@@ -65,9 +66,10 @@ def _suggest(cache: Path, settings: ExtractSettings, workspace: Workspace) -> No
     ]
     if not views or (settings.part and "train" not in settings.part):
         return
+    name = cache.name if cache.parent == workspace.caches else cache
     show.next_step(
         "fit-threshold",
-        cache=None if cache_paths(workspace) == [cache] else cache.name if cache.parent == workspace.caches else cache,
+        cache=None if token_cache_paths(workspace) == [cache] else name,
         train_view=None if len(trainable) == 1 or manifest.default_train_view in views else views[0],
         **settings.given(Sampling),
         **settings.given(Task),

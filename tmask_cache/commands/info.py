@@ -144,6 +144,7 @@ def _onward(
     choices = [
         (layouts[cache.name], sampling, cache.ready.get(sampling.options(), {}), view)
         for cache in caches
+        if not layouts[cache.name].identity.is_pixels
         for sampling in layouts[cache.name].samplings
         for view in dict.fromkeys([manifest.default_train_view or "", *manifest.views])
     ]

@@ -48,7 +48,7 @@ class ClipDataset(Dataset[tuple[Tensor, int]]):
         clips = data.scored(part, views or (() if part == "test" else data.train_views)).clips
         if not len(clips):
             raise UserError(f"There are no extracted {part} clips. `tmask-cache info` shows what is missing.")
-        self.cache: TokenCache = data.cache.hold()
+        self.cache: TokenCache = data.cache.require_tokens().hold()
         self.classes: list[str] = data.classes
         """Of the training clips. Any other label has a number past the end."""
         self.clips: pa.Table = clips.table.select(CLIP_COLUMNS)

@@ -87,6 +87,10 @@ class SourceCheck:
             return video
         return replace(video, stamp=noted) if self._stamp(video.name, False, False) == (video.size, noted) else video
 
+    def seen_replaced(self, video: Video) -> bool:
+        """Whether its file had other content when it was last hashed here. The file may be gone since."""
+        return self._notes.contents.get(video.name, ("", video.content))[1] != video.content
+
     def _stamp(self, name: str, note_glance: bool, overview: bool) -> tuple[int, str] | None:
         """None for a video that is not at hand."""
         path = self._path(name)

@@ -45,7 +45,7 @@ def export_tokens(
     if dtype not in _DTYPES:
         raise UserError(f"The type is {dtype!r}. Give one of: {', '.join(_DTYPES)}.")
     workspace, task = Workspace(workspace), task or Task()
-    cache = choose_cache(workspace, choice or CacheChoice())
+    cache = choose_cache(workspace, choice or CacheChoice()).require_tokens()
     path = destination(out, HDF5, [cache.path], is_our_hdf5, overwrite)
     frames = {name: cache.frames(name) for name in videos or cache.videos}
     if views or parts or task.given():

@@ -11,9 +11,8 @@ from tmask_cache.cache.index import Index, KeyLookup
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.videos import Videos, write_videos
 from tmask_cache.cache.writer import clear_dead_claims
-from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Sources
-from tmask_cache.extract.loop import Work, by_backbone, encode_frames
+from tmask_cache.extract.loop import Work, encode_frames, make_encoders
 from tmask_cache.extract.target import Target
 from tmask_cache.parallel.worker import Worker
 from tmask_cache.parallel.workers import Workers, open_device
@@ -51,6 +50,7 @@ def encode_on_workers(
     wanted: np.ndarray,
     sources: Sources,
     before: Sequence[Index | None],
+    pixel_caches: Sequence[Path],
 ) -> Work:
     """As `encode_frames`. `before` has the index that lacked the wanted keys, for each cache that existed."""
     folder = workers.job_folder(workspace, "extract")
@@ -66,6 +66,7 @@ def encode_on_workers(
     given = {
         "caches": [(str(target.layout.path), target.backbone) for target in targets],
         "paths": {video.name: str(path) for path, video in needed},
+        "pixel_caches": list(map(str, pixel_caches)),
     }
     try:
         write_videos(folder / _VIDEOS, [video for _, video in needed])
@@ -87,14 +88,15 @@ def encode_on_workers(
     return Work(encoded, {video: cause for video, cause in causes.items() if video in unfinished})
 
 
-def encode_share(worker: Worker, caches: list[tuple[str, str]], paths: dict[str, str]) -> dict[str, Any]:
+def encode_share(
+    worker: Worker, caches: list[tuple[str, str]], paths: dict[str, str], pixel_caches: list[str]
+) -> dict[str, Any]:
     """`caches` has each cache's path, with the name that loads its backbone."""
     with np.load(worker.folder / _KEYS, allow_pickle=False) as planned:
         keys, wanted = planned["keys"], planned["wanted"]
     sources = {video.id: (Path(paths[name]), video) for name, video in Videos(worker.folder / _VIDEOS).items()}
     device = open_device(worker)
-    groups = by_backbone((backbone, Layout.read(Path(cache)).identity) for cache, backbone in caches)
-    encoders = [Encoder.matching(identities, device, backbone) for backbone, identities in groups.items()]
+    encoders = make_encoders(((name, Layout.read(Path(cache)).identity) for cache, name in caches), device, {})
     with progress("Encoding", len(keys), "frames") as advance:
         work = encode_frames(
             [Path(cache) for cache, _ in caches],
@@ -103,6 +105,7 @@ def encode_share(worker: Worker, caches: list[tuple[str, str]], paths: dict[str,
             encoders,
             advance,
             wanted=wanted,
+            pixel_caches=list(map(Path, pixel_caches)),
             memory_gb=worker.memory_gb,
             # On disk, the count survives the worker.
             record=lambda frames: worker.report(frames=frames),

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tmask_cache.cache.settings import Encoding
+from tmask_cache.cache.settings import PIXELS, Encoding
 from tmask_cache.cache.videos import Video
 from tmask_cache.errors import VideoError
 from tmask_cache.extract.decoder import Decoder, GpuDecoder, gpu_decoders
+from tmask_cache.extract.pixel_cache import StoredPixels
 from tmask_cache.system.hardware import host_buffer, upload, usable_from_threads
 from tmask_cache.system.prefetch import prefetched
 from tmask_cache.system.resources import cores, free_memory
@@ -48,10 +49,16 @@ class Decoded:
 
 
 class Feed:
-    """Each frame is decoded once, and scaled for every encoding."""
+    """Each frame is decoded once, and scaled for every encoding, unless `pixel_caches` hold it for all of them."""
 
-    def __init__(self, sources: Sources, encodings: Encoding | Sequence[Encoding], device: torch.device) -> None:
-        self._sources, self._device = sources, device
+    def __init__(
+        self,
+        sources: Sources,
+        encodings: Encoding | Sequence[Encoding],
+        device: torch.device,
+        pixel_caches: Sequence[Path] = (),
+    ) -> None:
+        self._sources, self._device, self._stored = sources, device, StoredPixels(pixel_caches)
         listed = [encodings] if isinstance(encodings, Encoding) else encodings
         self._asked = [(encoding.image_size, encoding.fit) for encoding in listed]
         self._squares = list(dict.fromkeys(self._asked))
@@ -59,7 +66,8 @@ class Feed:
         self._starts = functools.lru_cache(maxsize=8)(self._starting_frames)
         self.stopping = threading.Event()
 
-        usable = max(1, cores() // _CORES_PER_DECODER_ON_CPU) if device.type == "cpu" else cores()
+        shares_cores = device.type == "cpu" and any(encoding.backbone != PIXELS for encoding in listed)
+        usable = max(1, cores() // _CORES_PER_DECODER_ON_CPU) if shares_cores else cores()
         # Decoding starts only at a key frame. Where those are fewer than the cores, FFmpeg's threads take the rest.
         stretches = len(sources) if len(sources) >= usable else sum(len(self._starts(video)) for video in sources)
         self._software = max(1, min(usable, stretches))
@@ -140,6 +148,17 @@ class Feed:
 
     def _fill(self, keys: np.ndarray, pixels: list[np.ndarray]) -> str | None:
         """The cause, if the video fails."""
+        stored = [self._stored.fill(keys, *square, out) for square, out in zip(self._squares, pixels, strict=True)]
+        lacking = np.any(stored, axis=0)
+        if lacking.all():
+            return self._decode(keys, pixels)
+        rest = [out[lacking] for out in pixels]
+        cause = self._decode(keys[lacking], rest) if lacking.any() else None
+        for out, decoded in zip(pixels, rest, strict=True):
+            out[lacking] = decoded
+        return cause
+
+    def _decode(self, keys: np.ndarray, pixels: list[np.ndarray]) -> str | None:
         path, video = self._sources[int(keys[0, 0])]
         if (thread := threading.get_ident()) not in self._decoders:
             self._decoders[thread] = Decoder(self._squares, self.stopping)

@@ -19,10 +19,10 @@ from tmask_cache.data.rates import rate_fault
 from tmask_cache.data.replaced import SourceCheck
 from tmask_cache.errors import UserError, some
 from tmask_cache.extract.distribute import encode_on_workers
-from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.estimate import estimate_all
-from tmask_cache.extract.loop import Work, by_backbone, encode_frames
+from tmask_cache.extract.loop import Work, encode_frames, make_encoders
 from tmask_cache.extract.notes import note_changes, note_crop, note_nominal_rates
+from tmask_cache.extract.pixel_cache import serving_pixels, videos_in_pixels
 from tmask_cache.extract.plan import joined, plan_frames
 from tmask_cache.extract.ranges import Ranged, apply_ranges
 from tmask_cache.extract.settings import ExtractSettings
@@ -96,7 +96,10 @@ def extract_tokens(
     targets, backbones = find_targets(workspace, settings, device)
     caches = [TokenCache(target.layout.path) if target.layout.path.exists() else None for target in targets]
     existing = [cache for cache in caches if cache]
-    known = _known_videos(existing, SourceCheck(workspace, manifest))
+    check = SourceCheck(workspace, manifest)
+    own = _known_videos(existing, check)
+    pixels = serving_pixels(workspace, [target.layout for target in targets])
+    known = videos_in_pixels(workspace, pixels, check) | own
 
     clips, skipped = _downloaded_views(manifest, clips, known, named=bool(set(settings.view) - {"all"}))
     paths, fps = {name: manifest.path(name) for name in clips["video"].unique().to_pylist()}, manifest.video_fps
@@ -107,7 +110,7 @@ def extract_tokens(
         raise UserError(fault)
     ranged = apply_ranges(workspace, manifest, videos, known, existing)
     videos, unreadable = {name: ranged.videos[name] for name in videos}, unreadable | ranged.unreadable
-    note_changes(ranged.videos, known)
+    note_changes(ranged.videos, own)
     note_nominal_rates(manifest, videos, targets)
     note_crop(manifest, clips, videos, targets, asked="fit" in settings.given())
     samplings = dict.fromkeys(target.sampling for target in targets)
@@ -135,6 +138,9 @@ def extract_tokens(
         estimated_videos=estimated,
     )
     _announce(done, len(clips), targets, workers)
+    for cache in pixels if needed.any() else ():
+        if cache.path not in done.unfilled and (held := int((cache.index.rows(keys[needed]) >= 0).sum())):
+            log.info(f"{cache.path.name} holds the pixels of {held:,} of them, which need no decoding.")
     _check_disk(done)
 
     work = Work()
@@ -149,18 +155,25 @@ def extract_tokens(
         }
         # A cache that lacks nothing must not make its backbone run, or run deeper.
         targets, keys, lacking = [targets[place] for place in unfilled], keys[needed], lacking[unfilled][:, needed]
+        stored = [cache.path for cache in pixels]
         if workers.in_this_process:
-            groups = by_backbone((target.backbone, target.layout.identity) for target in targets)
-            encoders = [Encoder(backbones[name], identities, device) for name, identities in groups.items()]
+            encoders = make_encoders(((one.backbone, one.layout.identity) for one in targets), device, backbones)
             with progress("Encoding", len(keys), "frames") as advance:
                 folders = [target.layout.path for target in targets]
                 work = encode_frames(
-                    folders, keys, sources, encoders, advance, wanted=lacking, memory_gb=compute.memory_gb
+                    folders,
+                    keys,
+                    sources,
+                    encoders,
+                    advance,
+                    wanted=lacking,
+                    pixel_caches=stored,
+                    memory_gb=compute.memory_gb,
                 )
         else:
             backbones.clear()  # Each worker loads its own.
             before = [cache.index if (cache := caches[place]) else None for place in unfilled]
-            work = encode_on_workers(workers, workspace, targets, keys, lacking, sources, before)
+            work = encode_on_workers(workers, workspace, targets, keys, lacking, sources, before, stored)
     failures = [*unreadable.values(), *work.failures.values(), *plan.faults]
     done = replace(done, frames_encoded=work.frames_encoded, seconds=time.perf_counter() - started, failures=failures)
     if done.failures:

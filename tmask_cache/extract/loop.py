@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -12,12 +12,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tmask_cache.backbones.backbone import Backbone
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.index import KeyLookup
 from tmask_cache.cache.writer import Claim
 from tmask_cache.cache.writers import Piece, Writers
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Decoded, Feed, Sources
+from tmask_cache.extract.pixel_cache import PixelEncoder
 from tmask_cache.system.prefetch import prefetched
 
 _PIECES_AWAITING_WRITE = 2
@@ -37,22 +39,31 @@ class Work:
     """The cause, by video id."""
 
 
-def by_backbone(identities: Iterable[tuple[str, Identity]]) -> dict[str, list[Identity]]:
-    """The identities that share an encoder, by the name that loads it."""
+def make_encoders(
+    identities: Iterable[tuple[str, Identity]], device: torch.device, loaded: Mapping[str, Backbone]
+) -> list[Encoder | PixelEncoder]:
+    """One for each name that loads a backbone. Those that are not `loaded` are loaded now."""
     groups: dict[str, list[Identity]] = {}
     for backbone, identity in identities:
         groups.setdefault(backbone, []).append(identity)
-    return groups
+
+    def make(name: str, layers: list[Identity]) -> Encoder | PixelEncoder:
+        if layers[0].is_pixels:
+            return PixelEncoder(layers[0], device)
+        return Encoder(loaded[name], layers, device) if name in loaded else Encoder.matching(layers, device, name)
+
+    return [make(*group) for group in groups.items()]
 
 
 def encode_frames(
     caches: Sequence[Path],
     keys: np.ndarray,
     sources: Sources,
-    encoders: Sequence[Encoder],
+    encoders: Sequence[Encoder | PixelEncoder],
     advance: Callable[[int], None],
     *,
     wanted: np.ndarray | None = None,
+    pixel_caches: Sequence[Path] = (),
     memory_gb: float | None = None,
     record: Callable[[int], None] = lambda frames: None,
 ) -> Work:
@@ -62,7 +73,7 @@ def encode_frames(
     count of encoded frames, off the device's thread, before the latest of them are written.
     """
     sources = {video: sources[video] for video in np.unique(keys[:, 0]).tolist()}
-    feed = Feed(sources, [encoder.identity.encoding for encoder in encoders], encoders[0].device)
+    feed = Feed(sources, [encoder.identity.encoding for encoder in encoders], encoders[0].device, pixel_caches)
     writes: deque[list[Future[None]]] = deque()
     work, shown = Work(), 0
 
@@ -118,7 +129,7 @@ def _decoded_claims(writers: Writers, feed: Feed, ahead: int) -> Generator[tuple
 
 
 def _encode(
-    piece: Piece, decoded: Decoded, encoders: Sequence[Encoder]
+    piece: Piece, decoded: Decoded, encoders: Sequence[Encoder | PixelEncoder]
 ) -> Iterator[tuple[Claim, np.ndarray, Rows, int]]:
     """One pass through each backbone, over the frames that any of its caches claimed."""
     for encoder, pixels in zip(encoders, decoded.squares, strict=True):

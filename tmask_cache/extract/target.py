@@ -10,8 +10,9 @@ from tmask_cache.backbones.catalogue import NAMED, Backbone, load_backbone
 from tmask_cache.cache.choice import backbone_name, cache_path, cache_paths, listing, served_samplings
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.layout import Layout
-from tmask_cache.cache.settings import Encoding
+from tmask_cache.cache.settings import PIXELS, Encoding
 from tmask_cache.errors import UserError
+from tmask_cache.extract.pixel_cache import pixel_identity
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.settings import Sampling
 from tmask_cache.system.hardware import backbone_precision, training_precision
@@ -40,7 +41,12 @@ def find_targets(
 
     backbones: dict[str, Backbone] = {}
     found: dict[str, tuple[Layout, str]] = {}
-    for typed in settings.each("backbone") or [None]:
+    named_pixels = settings.cache and existing[0].identity.is_pixels
+    for typed in settings.each("backbone") or [PIXELS if named_pixels else None]:
+        if typed == PIXELS:
+            identity = _inherited_pixels(existing, given, settings)
+            found[identity.fingerprint] = _cache_for(identity, existing, workspace, settings.cache), PIXELS
+            continue
         named = given if typed is None else given | {"backbone": typed if typed in NAMED else backbone_name(typed)}
         encoding, layers = _inherited_encoding(existing, named, settings)
         backbone = backbones[encoding.backbone] = load_backbone(encoding.backbone, encoding.image_size)
@@ -61,11 +67,20 @@ def find_targets(
     return targets, backbones
 
 
+def _inherited_pixels(existing: list[Layout], given: dict[str, Any], settings: ExtractSettings) -> Identity:
+    if settings.each("layer") not in ((), (None,)) and len(settings.each("backbone")) < 2:
+        raise UserError("Pixels have no layers. Leave out --layer.")
+    picture = {name: value for name, value in given.items() if name not in ("storage", "precision")}
+    alone = ExtractSettings(cache=settings.cache)
+    return pixel_identity(_inherited_encoding(existing, picture | {"backbone": PIXELS}, alone)[0])
+
+
 def _inherited_encoding(
-    existing: list[Layout], given: dict[str, Any], settings: ExtractSettings
+    every: list[Layout], given: dict[str, Any], settings: ExtractSettings
 ) -> tuple[Encoding, list[int | None]]:
     """The encoding of one backbone, and its layers: those given, else all that it has caches of, else the last."""
     layers = list(settings.each("layer"))
+    existing = [layout for layout in every if layout.identity.is_pixels == (given.get("backbone") == PIXELS)]
     matching = [layout for layout in existing if layout.identity.matches(given)]
     related = (
         [layout for layout in matching if any(layout.identity.matches({"layer": layer}) for layer in layers)]
@@ -83,7 +98,7 @@ def _inherited_encoding(
     cached = {layout.identity.early_block for layout in related}
     deepest_first = sorted(cached, key=lambda block: block or math.inf, reverse=True)
     # Another backbone must see the same part of the picture as the others, or their scores would not compare.
-    fits = {layout.identity.fit for layout in existing}
+    fits = {layout.identity.fit for layout in _tokens(every) or every}
     fit: dict[str, Any] = {"fit": fits.pop()} if len(fits) == 1 else {}
     return inherited.pop() if inherited else Encoding(**fit | given), layers or deepest_first or [None]
 
@@ -105,7 +120,7 @@ def _cache_for(identity: Identity, existing: list[Layout], workspace: Workspace,
 def _sampling_for(layout: Layout, asked: Sampling, chosen: list[Layout], existing: list[Layout]) -> Sampling:
     """A new cache sees the same frames as its backbone's other layers, or else as caches that agree on one sampling."""
     layers = [other for other in existing if other.identity.at_any_layer == layout.identity.at_any_layer]
-    agreeing = next((group for group in (chosen, existing) if len(_samplings(group)) == 1), [])
+    agreeing = next((group for group in (chosen, _tokens(existing), existing) if len(_samplings(group)) == 1), [])
     donors = [layout] if layout.samplings else layers if _samplings(layers) else agreeing
     related = [served for donor in donors for served in served_samplings(donor, asked)] or _samplings(donors)
     options = {_completed(served, asked) for served in related or [Sampling()]}
@@ -114,6 +129,10 @@ def _sampling_for(layout: Layout, asked: Sampling, chosen: list[Layout], existin
         names = ", ".join(donor.path.name for donor in donors)
         raise UserError(f"There are several samplings in {names}. Choose one:{listed}")
     return options.pop()
+
+
+def _tokens(layouts: list[Layout]) -> list[Layout]:
+    return [layout for layout in layouts if not layout.identity.is_pixels]
 
 
 def _samplings(layouts: list[Layout]) -> list[Sampling]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tmask_cache.cache.choice import cache_paths
+from tmask_cache.cache.choice import cache_paths, token_cache_paths
 from tmask_cache.cache.layout import Layout
 from tmask_cache.data.selection import training_views
 from tmask_cache.errors import CacheError, UserError
@@ -16,8 +16,8 @@ from tmask_cache.workspace import Workspace
 def cache_options(workspace: Workspace, cache: Path, sampling: Sampling) -> dict[str, Any]:
     """Those that choose this cache, and this sampling in it."""
     options: dict[str, Any] = {}
-    if (paths := cache_paths(workspace)) != [cache]:
-        options["cache"] = cache.name if cache in paths else cache
+    if token_cache_paths(workspace) != [cache]:
+        options["cache"] = cache.name if cache in cache_paths(workspace) else cache
     with suppress(CacheError):
         if Layout.read(cache).samplings == (sampling.canonical(),):
             return options

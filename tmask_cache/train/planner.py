@@ -56,6 +56,7 @@ class Planner:
     def keep_epoch(self, settings: ProbeSettings) -> str:
         """What `auto` means. Choosing an epoch would give a few-shot run the validation clips' labels too."""
         data = self.data(settings)
+        data.cache.require_tokens()
         if settings.keep_epoch != "auto" or settings.shots:
             return "last" if settings.keep_epoch == "auto" else settings.keep_epoch
         if data not in self._epochs:
@@ -68,6 +69,7 @@ class Planner:
         kind, options = probe_class(settings.probe), resolve_options(settings.mask, settings.mask_option)
         mask, options = (settings.mask, options) if kind.reads_patches else (NO_MASK, {})
         data = self.data(settings)
+        data.cache.require_tokens()
         data.scored("test", settings.test_view)
         if settings.augment:
             data.augmented(settings.augment, settings.flip)

@@ -23,12 +23,10 @@ _SURVEY_DRAWS = 50
 
 def middle_windows(data: CachedClips, clips: np.ndarray) -> Iterator[torch.Tensor]:
     """float32 tokens [frames, patches, dim] of the middle window of each of these training clips."""
-    train = data.train.clips
+    cache, train = data.cache.require_tokens(), data.train.clips
     for start in train.pools.test_windows()[clips, 1]:
         rows = train.rows[0, start : start + train.pools.window]
-        stored = {
-            name: torch.from_numpy(data.cache.read(name, rows)) for name in data.cache.layout.arrays if name != "pooled"
-        }
+        stored = {name: torch.from_numpy(cache.read(name, rows)) for name in cache.layout.arrays if name != "pooled"}
         yield dequantise(stored["tokens"], stored.get("scale"))
 
 

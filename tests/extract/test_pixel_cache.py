@@ -91,7 +91,11 @@ def test_stage_two_passes_over_pixels_and_refuses_them_by_name(world):
     assert world.json("extract")["caches"] == [str(tokens)]
     assert world.train(probe="linear").cache_fingerprint == tc.open_cache(tokens).identity.fingerprint
     assert choose_pixels(Workspace(world.workspace)).path == pixels
-    for command in (["train-probe", "--probe", "linear"], ["fit-threshold"], ["export", "tokens", world.root / "a.h5"]):
+    for command in (
+        ["train-probe", "--probe", "linear"],
+        ["fit-threshold"],
+        ["export", "tokens", "--out", world.root / "a.h5"],
+    ):
         result = world.cli(*command, "--cache", pixels.name)
         assert result.exit_code == 1 and "holds pixels" in result.stderr
     shutil.rmtree(tokens)

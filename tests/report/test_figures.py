@@ -73,24 +73,30 @@ def test_splits_pool_their_subjects_into_a_verdict(tmp_path):
         made.run(knows("b"), split=split)
     for split in range(2):
         made.run(knows("ab"), split=split, mask="tmask")
-    assert column(made.table(differences_section, "differences"), "Balanced: Verdict") == ["no verdict"] * 2
+    assert column(made.table(differences_section, "differences"), "Balanced: Verdict") == [
+        "within noise",
+        "T-Mask better",
+    ]
+    assert "only 6 test people" in made.blocks(differences_section)[0].caption
     assert list(made.table(differences_section, "differences-by-subject")[1].values())[3:] == [25] * 6
 
     made.run(knows("ab"), split=2, mask="tmask")
     trained, cross = made.table(differences_section, "differences")
     assert trained["Balanced: Verdict"] == "within noise"
-    assert list(cross.values())[3:8] == [9, 25, 25, 25, "T-Mask better"]
+    margin = 1.959964 * 100 * math.sqrt(0.25 * 0.75 / 72)  # All people agree, so the 72 clips set the width.
+    assert list(cross.values())[3:8] == pytest.approx([9, 25, 25 - margin, 25 + margin, "T-Mask better"])
     short = made.table(differences_section, "short-clips")[1]
     assert list(short.values())[3:] == [54, 20, 0, 18, 40, 100]
 
 
-def test_clips_without_subjects_get_no_interval(tmp_path):
+def test_clips_without_subjects_get_an_interval_over_clips_and_no_verdict(tmp_path):
     made = Made(tmp_path, subjects=9)
     made.store([row | {"subject": None} for row in made.rows])
     made.run(knows("a"))
     made.run(mask="tmask")
-    assert list(made.table(differences_section, "differences")[1].values())[3:8] == [None, 75, None, None, "no verdict"]
-    assert "name no subject" in made.text(differences_section)
+    people, difference, low, high, verdict = list(made.table(differences_section, "differences")[1].values())[3:8]
+    assert (people, difference, verdict) == (None, 75, "no verdict") and 60 < low < 75 < high < 90
+    assert "name no subject" in made.blocks(differences_section)[0].caption
 
 
 def test_the_random_mask_stands_beside_t_mask_at_its_own_threshold(tmp_path):

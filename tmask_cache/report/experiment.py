@@ -19,10 +19,11 @@ from tmask_cache.report.methods import (
     mask_name,
     method_key,
 )
-from tmask_cache.report.outcomes import Outcomes
 from tmask_cache.report.render.document import Cell, Heading, Number, Table
+from tmask_cache.runs.chance import leads_by_view
 from tmask_cache.runs.choice import choose_on_validation
 from tmask_cache.runs.identity import PREFIX
+from tmask_cache.runs.outcomes import Outcomes
 from tmask_cache.runs.record import Run
 from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
@@ -105,6 +106,7 @@ class Experiment:
         self.methods = gather(runs)
         self.chosen = {run.name for run in choose_on_validation(runs, across_layers=True)}
         self._outcomes: dict[tuple[str, str], Outcomes] = {}
+        self._leads: dict[str, dict[str, float]] = {}
 
     def outcomes(self, run: Run, part: str = "test") -> Outcomes:
         if (run.name, part) not in self._outcomes:
@@ -148,7 +150,8 @@ class Experiment:
         number = average(runs, lambda run: scope.score(run, metric)) if scope else None
         if not scope or not number or metric != "balanced":
             return number
-        lead = fmean(self.outcomes(run).leads[view] for run in runs for view in scope.views)
+        self._leads |= {run.name: leads_by_view(self.outcomes(run)) for run in runs if run.name not in self._leads}
+        lead = fmean(self._leads[run.name][view] for run in runs for view in scope.views)
         return replace(number, guessing=lead <= 0)
 
     def by_method(

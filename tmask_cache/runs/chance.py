@@ -4,9 +4,9 @@ from statistics import fmean
 
 import numpy as np
 
-from tmask_cache.runs.predictions import vectors
+from tmask_cache.manifest.clips import distinct
+from tmask_cache.runs.outcomes import Outcomes
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.scores import part_of
 
 _DRAWS = 4000
 
@@ -24,6 +24,11 @@ def lead_over_guessing(predicted: np.ndarray, labels: np.ndarray) -> float:
     return round(100 * float(recalls.mean() - np.quantile(guessed.mean(1), 0.95, method="higher")), 9)
 
 
+def leads_by_view(outcomes: Outcomes) -> dict[str, float]:
+    predicted, views = outcomes.predicted, {view: outcomes.views == view for view in distinct(outcomes.table["view"])}
+    return {view: lead_over_guessing(predicted[clips], outcomes.labels[clips]) for view, clips in views.items()}
+
+
 def leads_over_guessing(run: Run) -> dict[str, float]:
     """For `trained_view` and `cross_view`, where the run has them.
 
@@ -32,9 +37,6 @@ def leads_over_guessing(run: Run) -> dict[str, float]:
     """
     if run.test is None:
         return {}
-    test = part_of(run.predictions(), "test")
-    predicted = np.array(run.classes)[vectors(test, "logits").argmax(1)]
-    views, labels = (np.array(test[name].to_pylist()) for name in ("view", "label"))
-    leads = {view: lead_over_guessing(predicted[views == view], labels[views == view]) for view in run.test.views}
+    leads = leads_by_view(Outcomes.read(run))
     means = {"trained_view": run.test.trained_view, "cross_view": run.test.cross_view}
     return {name: fmean(leads[view] for view in mean.views) for name, mean in means.items() if mean}

@@ -160,10 +160,10 @@ class Run(Record):
                 faults.append(str(error))
         return faults
 
-    def predictions(self) -> pa.Table:
-        """One row per validation and test clip."""
+    def predictions(self, columns: list[str] | None = None) -> pa.Table:
+        """One row per validation and test clip, with all columns or with those of `columns` that it has."""
         with self.reading(PREDICTIONS) as path:
-            return pq.ParquetFile(path, page_checksum_verification=True).read()
+            return pq.ParquetFile(path, page_checksum_verification=True).read(columns)
 
     def mask_frequency(self) -> dict[str, np.ndarray]:
         """By view: how often each patch of the test clips was masked, [patches]. Empty for a run without a mask."""

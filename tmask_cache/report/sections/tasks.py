@@ -9,8 +9,8 @@ import numpy as np
 from tmask_cache.manifest.importers.driveact import LEVELS
 from tmask_cache.report.experiment import METRIC_NAMES, PART_METRICS, Experiment, Scope, average, validation
 from tmask_cache.report.methods import Method, grouped, method_key, splits_of
-from tmask_cache.report.outcomes import Outcomes
 from tmask_cache.report.render.document import Block, Cell, Table
+from tmask_cache.runs.outcomes import Outcomes
 from tmask_cache.runs.record import Run
 
 TRIPLET = tuple(LEVELS["objectlevel"])

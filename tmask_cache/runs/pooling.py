@@ -1,0 +1,173 @@
+"""Accuracies and paired differences with their 95% intervals, from the clips of several folds and seeds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from tmask_cache.manifest.clips import codes, distinct
+from tmask_cache.runs.intervals import Sample
+from tmask_cache.runs.metrics import METRICS
+from tmask_cache.runs.outcomes import Outcomes, on_shared_clips, row_numbers
+from tmask_cache.runs.predictions import Results
+from tmask_cache.runs.record import Run
+from tmask_cache.system.records import Value
+
+FEW_PEOPLE = 8
+"""With fewer, Student's quantile alone widens an interval by a quarter or more, and the user is told why."""
+_RANKS = {"balanced": 1, "top1": 1, "top5": 5}
+
+
+class Interval(Value):
+    low: float
+    high: float
+    people: int
+    """0 where any clip names none."""
+    over: Literal["people", "clips"]
+    """With fewer than two people the interval is over clips, and says nothing about other people."""
+
+
+class Accuracy(Interval):
+    value: float
+
+    def shown(self) -> str:
+        return f"{self.value:.1f} ({self.low:.1f} to {self.high:.1f})"
+
+
+class Difference(Interval):
+    difference: float
+
+    def shown(self) -> str:
+        return f"{self.difference:+z.1f} ({self.low:+z.1f} to {self.high:+z.1f})"
+
+    def verdict(self, method: str) -> str:
+        return f"{method} better" if self.low > 0 else f"{method} worse" if self.high < 0 else "within noise"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The clips of all folds. Seeds are not people: they are averaged for each clip, and add no rows."""
+
+    table: pa.Table
+    hits: dict[int, np.ndarray]
+    """By k, how often each clip's class is among the first k; or how much more often than with a baseline."""
+
+    @classmethod
+    def of(cls, folds: Iterable[Sequence[Outcomes]]) -> "Pool":
+        """Each fold is given as its seeds."""
+        return cls.joined([_fold(seeds, ()) for seeds in folds])
+
+    @classmethod
+    def of_runs(cls, runs: Iterable[Run], read: Callable[[Run], Outcomes] = Outcomes.read) -> "Pool":
+        return cls.of(list(map(read, seeds)) for seeds in _by_split(runs).values())
+
+    @classmethod
+    def paired(cls, runs: Iterable[Run], baseline: Iterable[Run], read: Callable[[Run], Outcomes]) -> "Pool | None":
+        """The runs less the baseline, on the clips that both scored in the same split. None if there are none."""
+        ours, theirs = _by_split(runs), _by_split(baseline)
+        folds = [_fold(list(map(read, ours[n])), list(map(read, theirs[n]))) for n in ours if n in theirs]
+        return cls.joined(folds) if any(len(fold.table) for fold in folds) else None
+
+    @classmethod
+    def joined(cls, pools: Sequence["Pool"]) -> "Pool":
+        table = pa.concat_tables([pool.table for pool in pools], promote_options="default")
+        return cls(table, {k: np.concatenate([pool.hits[k] for pool in pools]) for k in pools[0].hits})
+
+    def where(self, chosen: np.ndarray) -> "Pool":
+        return Pool(self.table.filter(chosen), {k: hits[chosen] for k, hits in self.hits.items()})
+
+    @cached_property
+    def views(self) -> list[str]:
+        return distinct(self.table["view"])
+
+    @cached_property
+    def _codes(self) -> dict[str, np.ndarray]:
+        return {name: codes(self.table[name]) for name in ("view", "label", "subject")}
+
+    @cached_property
+    def _moments(self) -> np.ndarray:
+        """The cameras of one event count as one clip, and so does a clip that several splits test."""
+        events, spans = codes(self.table["event"]), row_numbers(self.table.select(["video", "start_frame"]))
+        return np.where(events < 0, events.max() + 1 + spans, events)
+
+    def within(self, views: Sequence[str]) -> np.ndarray:
+        return np.isin(self.views, views)[self._codes["view"]]
+
+    def _sample(self, views: Sequence[str], metric: str, together: bool) -> tuple[Sample, dict]:
+        chosen = self.within(views)
+        view, label, subject = (values[chosen] for values in self._codes.values())
+        people = 0 if subject.min() < 0 else int(np.count_nonzero(np.bincount(subject)))
+        units = subject if people > 1 else self._moments[chosen]
+        sample = Sample(self.hits[_RANKS[metric]][chosen], units, view * (not together), label * (metric == "balanced"))
+        return sample, {"people": people, "over": "people" if people > 1 else "clips"}
+
+    def accuracy(self, views: Sequence[str], metric: str = "balanced", together: bool = False) -> Accuracy:
+        """In percent: the mean of these views' scores, or the score of their clips `together`."""
+        sample, basis = self._sample(views, metric, together)
+        low, high = map(_percent, sample.share_interval())
+        return Accuracy(value=_percent(sample.score), low=low, high=high, **basis)
+
+    def difference(self, views: Sequence[str], metric: str = "balanced", together: bool = False) -> Difference:
+        """Of a paired pool, in percentage points."""
+        sample, basis = self._sample(views, metric, together)
+        low, high = map(_percent, sample.difference_interval())
+        return Difference(difference=_percent(sample.score), low=low, high=high, **basis)
+
+    def by_person(self, views: Sequence[str], metric: str = "balanced", together: bool = False) -> dict[str, float]:
+        """Each one's score, over the classes and views that they have."""
+        names, subject, within = distinct(self.table["subject"]), self._codes["subject"], self.within(views)
+        people = {names[n]: self.where(subject == n) for n in np.unique(subject[within]) if n >= 0}
+        return {name: _percent(pool._sample(views, metric, together)[0].score) for name, pool in people.items()}
+
+    def headline(self, results: Results) -> dict[str, dict[str, Accuracy]]:
+        """By `trained_view` and `cross_view`, where the results have them, and then by metric."""
+        means = {"trained_view": results.trained_view, "cross_view": results.cross_view}
+        return {
+            name: {metric: self.accuracy(mean.views, metric, name == "trained_view") for metric in METRICS}
+            for name, mean in means.items()
+            if mean and set(mean.views) & set(self.views)
+        }
+
+
+def _percent(share: float) -> float:
+    # Gains that cancel leave rounding errors of either sign, which must not decide a verdict.
+    return round(100 * share, 10) + 0.0
+
+
+def _by_split(runs: Iterable[Run]) -> dict[int | None, list[Run]]:
+    splits = defaultdict(list)
+    for run in runs:
+        splits[run.identity.split].append(run)
+    return splits
+
+
+def _fold(seeds: Sequence[Outcomes], baseline: Sequence[Outcomes]) -> Pool:
+    shared = on_shared_clips([*seeds, *baseline])
+    hits = {}
+    for k in set(_RANKS.values()):
+        right = np.stack([run.ranks < k for run in shared])
+        hits[k] = right[: len(seeds)].mean(0) - (right[len(seeds) :].mean(0) if baseline else 0)
+    return Pool(shared[0].table, hits)
+
+
+def run_intervals(runs: Sequence[Run]) -> dict[str, dict[str, Accuracy]]:
+    """The headline of one run, or of one method's folds and seeds. Runs without test scores are passed over."""
+    tested = [run for run in runs if run.test]
+    widest = max((run.test for run in tested if run.test), key=lambda results: len(results.views), default=None)
+    return Pool.of_runs(tested).headline(widest) if widest else {}
+
+
+def caution(intervals: Iterable[Interval]) -> str:
+    """What a reader has to know about these intervals, if anything."""
+    fewest = min((interval.people for interval in intervals), default=FEW_PEOPLE)
+    if fewest >= FEW_PEOPLE:
+        return ""
+    if fewest > 1:
+        return f"With only {fewest} test people, intervals are wide. More folds add people; more seeds do not."
+    cause = "there is one test person" if fewest else "test clips name no subject"
+    remedy = "More folds add people." if fewest else "Add a subject column to the manifest."
+    return f"Where {cause}, the interval is over clips instead, and says nothing about other people. {remedy}"

@@ -29,6 +29,7 @@ VideoFps = Annotated[
     float | None, typer.Option(metavar="RATE", help="Frames per second of image folders and videos that state none.")
 ]
 Folds = Annotated[int | None, typer.Option(help="Make this many splits, which test each subject once.")]
+Background = Annotated[str | None, typer.Option(metavar="NAME", help="Make a class from the gaps between spans.")]
 Poses = Annotated[str | None, typer.Option(metavar="FILE", help="Camera poses: view,x,y,z,qw,qx,qy,qz.")]
 
 
@@ -52,9 +53,9 @@ def _columns(typed: list[str] | None) -> dict[str, list[str]]:
 
 
 @command(app, "driveact")
-def driveact(root: str, workspace: str | None, replace: Replace = False) -> Outcome:
+def driveact(root: str, workspace: str | None, background: Background = None, replace: Replace = False) -> Outcome:
     """Drive&Act: whichever views, levels and splits are under ROOT."""
-    return _outcome(tmask_cache.import_driveact(root, workspace, replace=replace))
+    return _outcome(tmask_cache.import_driveact(root, workspace, replace=replace, background=background))
 
 
 @command(app, "csv")
@@ -63,6 +64,7 @@ def csv(
     workspace: str | None,
     root: Root = None,
     column: Column = None,
+    background: Background = None,
     video_fps: VideoFps = None,
     seed: Seed = None,
     folds: Folds = None,
@@ -71,6 +73,7 @@ def csv(
 ) -> Outcome:
     """A table with video and label, `path label` lists, or a known tool's annotations."""
     options: dict[str, Any] = {"replace": replace, "seed": seed, "folds": folds, "video_fps": video_fps}
+    options["background"] = background
     return _outcome(
         tmask_cache.import_csv(file, workspace, root=root, poses=poses, columns=_columns(column), **options)
     )
@@ -100,6 +103,7 @@ def auto(
     workspace: str | None,
     root: Root = None,
     column: Column = None,
+    background: Background = None,
     video_fps: VideoFps = None,
     seed: Seed = None,
     folds: Folds = None,
@@ -107,4 +111,5 @@ def auto(
 ) -> Outcome:
     """Whichever of the three PATH is."""
     options: dict[str, Any] = {"replace": replace, "seed": seed, "folds": folds, "video_fps": video_fps}
+    options["background"] = background
     return _outcome(tmask_cache.import_auto(path, workspace, root=root, columns=_columns(column), **options))

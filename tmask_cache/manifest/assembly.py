@@ -1,6 +1,6 @@
 """From a user's clips to a manifest: their videos found, their parts drawn where needed, and all of it checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
+from tmask_cache.manifest.background import chosen_background, with_background
 from tmask_cache.manifest.checks import check_splits, overlapping_labels, repeated_clips
 from tmask_cache.manifest.clips import DEFAULT, Draw, Kind, Manifest, distinct
 from tmask_cache.manifest.draft import finished, where, with_column
-from tmask_cache.manifest.importers.table import read_poses
+from tmask_cache.manifest.importers.table import Unlabelled, read_poses
 from tmask_cache.manifest.importers.ucf101 import source_groups
 from tmask_cache.manifest.reimport import share_clips
 from tmask_cache.manifest.splitting import assign_parts
@@ -22,7 +23,7 @@ from tmask_cache.manifest.videos import Located, locate
 
 @dataclass(frozen=True)
 class Dataset:
-    """Clips as they were read. The last three fields are those of `Annotations`."""
+    """Clips as they were read. The last four fields are those of `Annotations`."""
 
     kind: Kind
     source: Path | None
@@ -33,6 +34,7 @@ class Dataset:
     name_key: Callable[[str], str] | None = None
     default_task: str | None = None
     official: bool = False
+    unlabelled: Sequence[Unlabelled] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ImportOptions:
     poses: Path | None
     video_fps: float | None
     replace: bool
+    background: str | None = None
 
     def __post_init__(self) -> None:
         if self.video_fps is not None and not 0 < self.video_fps <= 100_000:
@@ -51,7 +54,7 @@ class ImportOptions:
 def assemble(dataset: Dataset, options: ImportOptions, earlier: Manifest | None) -> tuple[Manifest, list[str]]:
     """The manifest and its missing videos. What the options leave open stays as in an `earlier` one of these clips."""
     notes = list(dataset.notes)
-    clips, located = _find_videos(dataset, notes)
+    clips, located, renamed = _find_videos(dataset, notes)
     files = located.files
     notes += repeated_clips(clips, files) or (overlapping_labels(clips, files) if dataset.name_key else [])
     same_source = earlier and earlier.source and dataset.source and earlier.source.resolve() == dataset.source.resolve()
@@ -66,6 +69,10 @@ def assemble(dataset: Dataset, options: ImportOptions, earlier: Manifest | None)
             notes.append("The videos are named as UCF101's are, so the group gNN is the subject.")
         clips, said = assign_parts(clips, files, draw, kept)
         files = np.tile(files, draw.folds or 1)
+        notes += said
+    if background := chosen_background(options.background, None if options.replace else earlier, notes):
+        unlabelled = [span._replace(video=renamed.get(span.video, span.video)) for span in dataset.unlabelled]
+        clips, files, said = with_background(clips, files, background, draw is not None, unlabelled)
         notes += said
     try:
         notes += check_splits(clips, files, dataset.official and not draw)
@@ -88,7 +95,8 @@ def assemble(dataset: Dataset, options: ImportOptions, earlier: Manifest | None)
     manifest = Manifest(finished(clips), dataset.kind, dataset.root, default_task, tuple(views), tuple(notes))
     earlier_fps = earlier.video_fps if earlier and not options.replace else None
     video_fps = options.video_fps or dataset.stated_fps or earlier_fps
-    return replace(manifest, poses=poses, source=dataset.source, video_fps=video_fps, draw=draw), located.missing
+    manifest = replace(manifest, poses=poses, source=dataset.source, video_fps=video_fps)
+    return replace(manifest, draw=draw, background=background), located.missing
 
 
 def missing_note(clips: pa.Table, root: Path, missing: list[str], advice: str) -> str:
@@ -96,7 +104,8 @@ def missing_note(clips: pa.Table, root: Path, missing: list[str], advice: str) -
     return f"{len(missing):,} of {total:,} videos were not found from {root}: {some(missing, 3)}. {advice}"
 
 
-def _find_videos(dataset: Dataset, notes: list[str]) -> tuple[pa.Table, Located]:
+def _find_videos(dataset: Dataset, notes: list[str]) -> tuple[pa.Table, Located, dict[str, str]]:
+    """The clips under their files' names, where those are, and the names that changed."""
     clips, root = dataset.clips, dataset.root
     located = locate(root, clips["video"])
     found = with_suffixes(root, located.missing)
@@ -104,12 +113,12 @@ def _find_videos(dataset: Dataset, notes: list[str]) -> tuple[pa.Table, Located]
         present = {*distinct(clips["video"]), *found.values()}.difference(missing)
         found |= by_name(root, missing, present, dataset.name_key)
     if not found:
-        return clips, located
+        return clips, located, found
     written, file = next(iter(found.items()))
     notes.append(f"Found {len(found):,} videos by their names, such as {file} for {written}.")
     renamed = pa.array(found.values()).take(pc.index_in(clips["video"], pa.array(found.keys())))
     clips = with_column(clips, "video", pc.coalesce(renamed, clips["video"]))
-    return clips, locate(root, clips["video"])
+    return clips, locate(root, clips["video"]), found
 
 
 def _draw(dataset: Dataset, options: ImportOptions, earlier: Manifest | None, notes: list[str]) -> Draw | None:

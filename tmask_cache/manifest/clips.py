@@ -17,6 +17,8 @@ from tmask_cache.settings import ALL_SPLITS, Split
 
 DEFAULT = "default"
 ALL_VIEWS = "all"
+UNKNOWN = "unknown"
+"""What `predict` calls a segment whose confidence is too low."""
 MAX_ROWS = 10_000_000
 Kind = Literal["driveact", "csv", "folder", "table"]
 
@@ -74,6 +76,8 @@ class Manifest:
     """The rate of those videos and image folders that state none."""
     draw: Draw | None = None
     """None where the parts were given."""
+    background: str | None = None
+    """The class made from gaps. Its clips only sample them: it holds for all that lies between other clips."""
     source_files: tuple[SourceFile, ...] = ()
     command: tuple[str | Path, ...] = ()
     """What follows `tmask-cache import` to import the dataset again."""

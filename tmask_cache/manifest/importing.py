@@ -12,18 +12,19 @@ import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.assembly import Dataset, ImportOptions, assemble, missing_note
+from tmask_cache.manifest.background import chosen_background, with_background
 from tmask_cache.manifest.checks import check_splits, lacking_classes_note
 from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.columns import Columns, column_pairs
 from tmask_cache.manifest.draft import finished
-from tmask_cache.manifest.importers import driveact
+from tmask_cache.manifest.importers import driveact, linked
 from tmask_cache.manifest.importers.folder import POSES_FILE, read_folder
-from tmask_cache.manifest.importers.formats import dataset_files, part_files, read_files
+from tmask_cache.manifest.importers.formats import dataset_files, part_files, read_files, video_annotations
 from tmask_cache.manifest.importers.in_memory import read_in_memory
 from tmask_cache.manifest.reimport import in_earlier_order
 from tmask_cache.manifest.sources import SourceFile
 from tmask_cache.manifest.store import earlier_manifest, save_manifest
-from tmask_cache.manifest.videos import is_text, locate
+from tmask_cache.manifest.videos import is_text, locate, visible
 from tmask_cache.settings import PARTS
 from tmask_cache.system.files import PathLike, user_path
 from tmask_cache.system.progress import log
@@ -44,9 +45,11 @@ class Imported:
     notes: list[str]
 
 
-def import_driveact(root: PathLike, workspace: PathLike | None = None, *, replace: bool = False) -> Imported:
+def import_driveact(
+    root: PathLike, workspace: PathLike | None = None, *, replace: bool = False, background: str | None = None
+) -> Imported:
     """Import every view, level and split of Drive&Act that is below `root`. The annotations alone are enough."""
-    return _import_tree(_scan(root), workspace, replace)
+    return _import_tree(_scan(root), workspace, replace, background)
 
 
 def import_csv(
@@ -60,11 +63,13 @@ def import_csv(
     poses: PathLike | None = None,
     columns: Columns | None = None,
     video_fps: float | None = None,
+    background: str | None = None,
 ) -> Imported:
     """Import a table, a list or a known tool's annotations; or several, or a folder of them.
 
     Video paths are relative to `root`, by default the folder of the first file. `columns` maps our names to the
-    file's headers, as in `{"end_seconds": "Stop (s)", "ignore": ["Length"]}`.
+    file's headers, as in `{"end_seconds": "Stop (s)", "ignore": ["Length"]}`. `background` names a class to make
+    from the gaps between spans.
     """
     given = [_given(path) for path in ([file] if isinstance(file, str | os.PathLike) else file)]
     if not given:
@@ -72,11 +77,13 @@ def import_csv(
     source, columns = given[0], columns or {}
     whole_folder = len(given) == 1 and source.is_dir()
     files, home = (part_files(source), source) if whole_folder else (given, source.parent)
-    options = ImportOptions(seed, folds, _poses_file(poses, home), video_fps, replace)
+    options = ImportOptions(seed, folds, _poses_file(poses, home), video_fps, replace, background)
+    common = Path(os.path.commonpath([path.parent for path in files]))
+    home = common if not whole_folder and files[0].suffix.lower() in linked.SUFFIXES else home
     dataset = read_files(source, files, home if root is None else _folder(root), columns, video_fps)
     if root is None and dataset.name_key and not whole_folder:
         # These videos are looked for by name, and may lie beside any of the files.
-        dataset = dataclasses.replace(dataset, root=Path(os.path.commonpath([path.parent for path in files])))
+        dataset = dataclasses.replace(dataset, root=common)
     command: list[str | Path] = ["csv", *given, *(() if root is None else ("--root", dataset.root))]
     command += [word for name, header in column_pairs(columns) for word in ("--column", f"{name}={header}")]
     return _import(dataset, options, workspace, files, command)
@@ -108,6 +115,7 @@ def import_auto(
     root: PathLike | None = None,
     columns: Columns | None = None,
     video_fps: float | None = None,
+    background: str | None = None,
 ) -> Imported:
     """Import a file as `import_csv` does, and a folder by a known dataset's files if it has any, else by class."""
     if not user_path(path).exists():
@@ -117,11 +125,17 @@ def import_auto(
         tree = _scan(path)
         if tree.annotations or tree.unsplit or tree.recordings:
             if root or columns or (seed, folds, video_fps) != (None, None, None):
-                raise UserError(f"{tree.root} is Drive&Act, which takes no option but --replace. Leave the others out.")
-            return _import_tree(tree, workspace, replace)
-        if not (root or columns or dataset_files(_folder(path))):
+                raise UserError(
+                    f"{tree.root} is Drive&Act, which takes only --background and --replace. Leave out the rest."
+                )
+            return _import_tree(tree, workspace, replace, background)
+        # Beside folders of classes, such files are more likely subtitles or notes.
+        flat = not any(entry.is_dir() for entry in visible(tree.root)) and video_annotations(tree.root)
+        if not (root or columns or flat or dataset_files(tree.root)):
+            if background is not None:
+                raise UserError(f"{tree.root} has a folder per class, so no spans with gaps. Leave out --background.")
             return import_folder(path, workspace, **options)
-    return import_csv(path, workspace, root=root, columns=columns, **options)
+    return import_csv(path, workspace, root=root, columns=columns, background=background, **options)
 
 
 def store_manifest(
@@ -135,12 +149,13 @@ def store_manifest(
     poses: PathLike | None = None,
     columns: Columns | None = None,
     video_fps: float | None = None,
+    background: str | None = None,
 ) -> Imported:
     """Import clips from an Arrow table, a DataFrame, a dict of columns or a list of dicts, as if from a CSV.
 
     Video paths are relative to `root`. Errors count the rows from 0.
     """
-    options = ImportOptions(seed, folds, None if poses is None else _given(poses), video_fps, replace)
+    options = ImportOptions(seed, folds, None if poses is None else _given(poses), video_fps, replace, background)
     return _import(read_in_memory(table, _folder(root), columns or {}), options, workspace, [], [])
 
 
@@ -175,10 +190,14 @@ def _poses_file(given: PathLike | None, folder: Path) -> Path | None:
     return folder / POSES_FILE if (folder / POSES_FILE).is_file() else None
 
 
-def _import_tree(tree: driveact.Tree, workspace: PathLike | None, replace: bool) -> Imported:
+def _import_tree(tree: driveact.Tree, workspace: PathLike | None, replace: bool, background: str | None) -> Imported:
     clips, left_out, notes = driveact.read_annotations(tree)
     located = locate(tree.root, clips["video"])
-    notes += check_splits(clips, located.files, official=True)
+    files, earlier = located.files, earlier_manifest(Workspace(workspace))
+    if background := chosen_background(background, None if replace else earlier, notes):
+        clips, files, said = with_background(clips, files, background, drawn=False)
+        notes += said
+    notes += check_splits(clips, files, official=True)
     views, tasks = distinct(clips["view"]), distinct(clips["task"])
     cameras = [camera for camera in driveact.CAMERAS if camera.view in views]
     views = [camera.view for camera in cameras]
@@ -198,9 +217,10 @@ def _import_tree(tree: driveact.Tree, workspace: PathLike | None, replace: bool)
         poses=poses,
         view_aliases={camera.folder: camera.view for camera in cameras},
         source=tree.root,
+        background=background,
     )
     manifest = _made_from(manifest, [path for *_, path in tree.annotations], ["driveact", tree.root])
-    return _store(manifest, located.missing, workspace, replace, earlier_manifest(Workspace(workspace)))
+    return _store(manifest, located.missing, workspace, replace, earlier)
 
 
 def _import(
@@ -221,6 +241,7 @@ def _import(
 
 
 def _made_from(manifest: Manifest, files: Sequence[Path], command: Sequence[str | Path]) -> Manifest:
+    command = [*command, "--background", manifest.background] if command and manifest.background else command
     return dataclasses.replace(manifest, source_files=tuple(map(SourceFile.of, files)), command=tuple(command))
 
 

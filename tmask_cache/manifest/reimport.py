@@ -56,7 +56,9 @@ def same_dataset(old: Manifest, new: Manifest) -> bool:
     if old.kind == new.kind == "table" and old.root.resolve() == new.root.resolve():
         return share_clips(old.table, new.table)
     clip = [name for name in SCHEMA.names if name not in ("split", "part")]
-    return old.table.equals(new.table) or not np.setxor1d(*row_ids(old.table, new.table, clip)).size
+    background = pa.array([old.background, new.background], pa.string())
+    annotated = (table.filter(pc.invert(pc.is_in(table["label"], background))) for table in (old.table, new.table))
+    return old.table.equals(new.table) or not np.setxor1d(*row_ids(next(annotated), next(annotated), clip)).size
 
 
 def differences(old: Manifest, new: Manifest) -> list[str]:
@@ -76,6 +78,8 @@ def differences(old: Manifest, new: Manifest) -> list[str]:
         found.append("the parts were drawn anew")
     if old.video_fps != new.video_fps:
         found.append(f"--video-fps is now {new.video_fps or 'unset'}")
+    if old.background != new.background:
+        found.append(f"--background is now {new.background or 'unset'}")
     if old.poses != new.poses:
         found.append("the camera poses changed")
     return found

@@ -84,6 +84,7 @@ def _read(workspace: Workspace) -> Manifest:
         source=about["source"] and _path(workspace, about["source"], place),
         video_fps=about.get("video_fps"),
         draw=_draw(about),
+        background=about.get("background"),
         source_files=tuple(
             SourceFile(**file | {"path": _path(workspace, file["path"], place)})
             for file in about.get("source_files", ())
@@ -115,6 +116,7 @@ def save_manifest(workspace: Workspace, manifest: Manifest, replace: bool = Fals
         "source": manifest.source and _both_ways(workspace, manifest.source),
         "video_fps": manifest.video_fps,
         "draw": manifest.draw and manifest.draw._asdict(),
+        "background": manifest.background,
         "source_files": [file._asdict() | {"path": _both_ways(workspace, file.path)} for file in manifest.source_files],
         "command": [word if isinstance(word, str) else _both_ways(workspace, word) for word in manifest.command],
         "default_task": manifest.default_task,

@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
+from itertools import compress
 
 import numpy as np
 import pyarrow.compute as pc
 
 from tmask_cache.errors import some
 from tmask_cache.manifest.clips import flags
-from tmask_cache.manifest.importers.table import Annotations
+from tmask_cache.manifest.importers.table import Annotations, Unlabelled
 from tmask_cache.manifest.sheet import Sheet, header_key
 
 FILE_NAME = re.compile(r"user_id_[0-9]+\.csv")
@@ -37,6 +38,9 @@ def read(sheet: Sheet) -> Annotations | None:
         sheet.refuse(columns[edge], flags(times.is_null()) & ~unlabelled, "a time such as 0:01:23")
     faulty = unlabelled | flags(pc.less_equal(ends, starts))
     notes = [f"left out {faulty.sum():,} rows without a class or a length: {some(sheet.rows[faulty].tolist(), 5)}."]
+    timed = zip(sheet.cells(columns["video"]), starts.to_pylist(), ends.fill_null(0).to_pylist(), strict=True)
+    # Where the end is mistyped, the start still shows which gap is not empty.
+    left_out = [Unlabelled(v, s, max(e, s + 0.001)) for v, s, e in compress(timed, faulty) if s is not None]
     sheet = sheet.take(~faulty)
 
     labels = [re.sub(r"(?i)^class\s*", "Class ", label) for label in sheet.cells(columns["label"])]
@@ -63,4 +67,5 @@ def read(sheet: Sheet) -> Annotations | None:
         notes=notes * bool(faulty.any()),
         # The tables leave NoAudio out of the files' names, and differ from them in case and underscores.
         name_key=lambda stem: header_key(stem).replace("noaudio", ""),
+        unlabelled=left_out,
     )

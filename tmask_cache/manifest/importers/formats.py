@@ -18,11 +18,14 @@ from tmask_cache.manifest.importers import (
     ai_city,
     boris,
     dmd,
+    eaf,
     elan,
     epic_kitchens,
     hmdb51,
     label_studio,
+    linked,
     ucf101,
+    webvtt,
 )
 from tmask_cache.manifest.importers.lists import read_list
 from tmask_cache.manifest.importers.table import REQUIRED, Annotations, read_clips, stated_rate
@@ -42,26 +45,34 @@ from tmask_cache.manifest.videos import files_below, visible
 def read_files(source: Path, files: Sequence[Path], root: Path, columns: Columns, video_fps: float | None) -> Dataset:
     """The clips of all files. With several, each one's name may give its part."""
     alone = len(files) == 1
-    tables, rates, formats = [], set(), []
+    tables, rates, formats, unlabelled = [], set(), [], []
     said = defaultdict(list)
     for path in files:
         read = _read_file(path, root, columns, video_fps, alone)
-        table, notes = read_clips(read, columns, None if alone else part_in_name(path))
+        table, notes = read_clips(read, columns, None if alone or _of_one_video(path) else part_in_name(path))
         tables.append(table)
         check_rows(source, sum(map(len, tables)))
         rates.add(stated_rate(read.sheet))
         formats.append((read.name_key, read.default_task, read.official))
+        unlabelled += read.unlabelled
         for note in notes:
             said[note].append(path.name)
     notes = [f"{some(names, 3)}: {note}" for note, names in said.items()]
     rate = rates.pop() if len(rates) == 1 else None
-    return Dataset("csv", source, root, pa.concat_tables(tables), notes, rate, *formats[0])
+    return Dataset("csv", source, root, pa.concat_tables(tables), notes, rate, *formats[0], unlabelled)
+
+
+def _of_one_video(path: Path) -> bool:
+    """Such a file is named after its video, and `test-drive` is no part."""
+    return path.suffix.lower() in linked.SUFFIXES or path.stem.endswith("-segments")
 
 
 def _read_file(path: Path, root: Path, columns: Columns, video_fps: float | None, alone: bool) -> Annotations:
     """`alone` says that no other file is imported with this one."""
     if path.suffix.lower() == ".json":
         return _read_json(path, video_fps)
+    if path.suffix.lower() in linked.SUFFIXES:
+        return eaf.read(path, root, columns) if path.suffix.lower() == ".eaf" else webvtt.read(path, root)
     text = path.suffix.lower() not in WORKBOOK_SUFFIXES
     if text and (found := hmdb51.read(path) or ucf101.read(path, alone) or elan.read_headerless(path, columns)):
         return found
@@ -116,6 +127,14 @@ def dataset_files(folder: Path) -> list[Path]:
     return []
 
 
+def video_annotations(folder: Path) -> list[Path]:
+    """A folder's files of one kind that annotate a video each, as `predict` writes them."""
+    for ending in (*linked.SUFFIXES, ".json"):
+        if found := [Path(entry) for entry in visible(folder) if entry.name.lower().endswith(ending)]:
+            return found
+    return []
+
+
 def part_in_name(path: Path) -> str | None:
     """`kinetics400_val_list.txt` and `trainlist01.txt` name their part."""
     words = (word.removesuffix("list") for word in re.findall("[a-z]+", path.stem.lower()))
@@ -124,14 +143,14 @@ def part_in_name(path: Path) -> str | None:
 
 
 def part_files(folder: Path) -> list[Path]:
-    """A folder's one list for each part, or else a public dataset's files."""
+    """A folder's one list for each part, or else a public dataset's files, or else one for each video."""
     tables = [Path(entry) for entry in visible(folder) if entry.name.lower().endswith(TABLE_SUFFIXES)]
     named = [path for path in tables if part_in_name(path)]
     # A workbook beside the lists is most likely what they were saved from.
     named = [path for path in named if path.suffix.lower() not in WORKBOOK_SUFFIXES] or named
     if named and len({part_in_name(path) for path in named}) == len(named):
         return named
-    if found := dataset_files(folder):
+    if found := dataset_files(folder) or video_annotations(folder):
         return found
     raise UserError(
         f"{folder} is a folder with {some(path.name for path in tables) or 'no tables'}; expected one list each "

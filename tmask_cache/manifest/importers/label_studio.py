@@ -9,9 +9,13 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from pydantic import BaseModel, PositiveInt, TypeAdapter
 
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.importers.table import Annotations
+from tmask_cache.manifest.clips import UNKNOWN
+from tmask_cache.manifest.importers.table import Annotations, Unlabelled
 from tmask_cache.manifest.sheet import Sheet
 from tmask_cache.manifest.videos import VIDEO_SUFFIXES
+
+PREDICTED_BY = "predicted_by"
+"""A key of the tasks that `predict` writes. It comes back in the export, and gives `unknown` its meaning."""
 
 
 class _Range(BaseModel, defer_build=True):
@@ -58,7 +62,11 @@ def read(path: Path, content: Any, video_fps: float | None) -> Annotations | Non
             )
         return None
     rows = [row for task in tasks for row in _rows(f"{path}, task {task.id}", task, video_fps)]
-    notes = []
+    notes = ["its labels are a model's predictions, as they were written."] * any(map(_only_predicted, records))
+    unsure = [row for row in rows if PREDICTED_BY in row and row["label"] == UNKNOWN]
+    if unsure:
+        rows = [row for row in rows if PREDICTED_BY not in row or row["label"] != UNKNOWN]
+        notes.append(f"{len(unsure):,} regions are still {UNKNOWN}, and give no clips.")
     if points := sum(row.pop("one frame") for row in rows):
         notes.append(f"{points:,} regions are point events, and give clips of one frame.")
     if unlabelled := len({_video(str(path), task) for task in tasks} - {row["video"] for row in rows}):
@@ -70,17 +78,25 @@ def read(path: Path, content: Any, video_fps: float | None) -> Annotations | Non
         "a Label Studio export",
         {name: name for name in ("video", "label", "start_seconds", "end_seconds")}
         | ({"task": "from_name"} if several else {}),
-        unused=["from_name"],
+        unused=["from_name", PREDICTED_BY],
         notes=notes,
         # An upload gets eight hexadecimal digits before its name, and underscores for spaces.
         name_key=lambda stem: re.sub("^[0-9a-f]{8}-", "", stem).replace(" ", "_"),
+        unlabelled=[Unlabelled(row["video"], row["start_seconds"], row["end_seconds"]) for row in unsure],
     )
+
+
+def _only_predicted(record: dict[str, Any]) -> bool:
+    """A task as it goes into Label Studio. In an export, one without annotations is not labelled yet."""
+    return isinstance(record.get("data"), dict) and "predictions" in record and "annotations" not in record
 
 
 def _in_full(record: dict[str, Any]) -> dict[str, Any]:
     """JSON-MIN puts each control's regions beside the task's data."""
     if isinstance(record.get("data"), dict) and "annotations" in record:
         return record
+    if _only_predicted(record):
+        return record | {"annotations": record["predictions"]}
     results = [
         {"type": "timelinelabels", "from_name": name, "value": region}
         for name, regions in record.items()
@@ -113,7 +129,7 @@ def _rows(place: str, task: _Task, video_fps: float | None) -> Iterator[dict[str
     for result in (result for one in done for result in one.result if result.type == "timelinelabels"):
         # The player counts frames at the project's rate, whatever the video's is, and the export leaves that out.
         rate = video_fps or data.get("fps")
-        if not re.fullmatch(r"[1-9][0-9]*(\.[0-9]+)?", str(rate)):
+        if not re.fullmatch(r"(?=.*[1-9])[0-9]+(\.[0-9]+)?", str(rate)):
             raise UserError(
                 f"{place}: Label Studio counts frames at the project's own rate, which the export does not state. Give "
                 "--video-fps the frameRate of the project's Video tag; it is 24 where the tag has none."

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,14 @@ _RATE_HEADERS = ("fps", "frame_rate", "FPS (frame/s)")
 _POSE_COLUMNS = ("x", "y", "z", "qw", "qx", "qy", "qz")
 
 
+class Unlabelled(NamedTuple):
+    """A span in which something happens that nobody named. It is no clip, and no background either."""
+
+    video: str
+    start_seconds: float
+    end_seconds: float
+
+
 @dataclass(frozen=True)
 class Annotations:
     """What an importer made of one file."""
@@ -52,6 +61,7 @@ class Annotations:
     default_task: str | None = None
     official: bool = False
     """Whether these are a public dataset's parts, which its users cannot mend."""
+    unlabelled: Sequence[Unlabelled] = ()
 
 
 def read_clips(read: Annotations, columns: Columns, part: str | None = None) -> tuple[pa.Table, list[str]]:

@@ -1,0 +1,44 @@
+"""What the files have in common that annotate one video and link to it: ELAN's documents and WebVTT."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tmask_cache.manifest.importers.table import Annotations, Unlabelled
+from tmask_cache.manifest.sheet import Sheet
+
+SUFFIXES = (".eaf", ".vtt")
+
+
+class Span(NamedTuple):
+    label: str
+    """Empty where the span still needs one."""
+    start: float
+    end: float
+
+
+def linked_video(path: Path, links: Sequence[str], root: Path) -> str:
+    """The first of these paths that leads somewhere from the file's folder. Without any, the file's namesake."""
+    places = [Path(os.path.normpath(path.parent / link)) for link in links or [path.stem]]
+    place = next((place for place in places if os.access(place, os.F_OK)), places[0])
+    return str(place.relative_to(root) if place.is_relative_to(root) else place)
+
+
+def annotations(
+    path: Path, form: str, video: str, spans: Sequence[Span], notes: list[str], label: str = "label", **others: str
+) -> Annotations:
+    """`label` heads the labels' column, and `others` are columns with one value."""
+    columns = {"video": video, **others}
+    rows = [(*columns.values(), *span) for span in spans if span.label]
+    unlabelled = [Unlabelled(video, span.start, span.end) for span in spans if not span.label]
+    sheet = Sheet.of_rows(path, (*columns, label, "start_seconds", "end_seconds"), rows)
+    # `predict` names its files so, and an editor may drop the link.
+    return Annotations(
+        sheet,
+        form,
+        {"label": label},
+        notes=notes + [f"{len(unlabelled):,} spans have no label yet, and give no clips."] * bool(unlabelled),
+        name_key=lambda stem: stem.removesuffix("-segments"),
+        unlabelled=unlabelled,
+    )

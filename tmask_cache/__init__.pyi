@@ -22,6 +22,8 @@ from .export.predictions import export_predictions as export_predictions
 from .export.tokens import export_tokens as export_tokens
 from .extract.job import extract_tokens as extract_tokens
 from .extract.settings import ExtractSettings as ExtractSettings
+from .finetune.job import finetune_network as finetune_network
+from .finetune.settings import FinetuneSettings as FinetuneSettings
 from .manifest.importing import import_auto as import_auto
 from .manifest.importing import import_csv as import_csv
 from .manifest.importing import import_driveact as import_driveact

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from typing import Annotated, Any, Final, Literal, Self
+from typing import Annotated, Any, ClassVar, Final, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
@@ -18,6 +18,9 @@ MAX_FRAMES = 512
 LEARNING_RATE = 1e-3
 LEARNING_RATES = {"linear": 1e-2, "attn": 3e-4}
 """The probes that have another default. All were set on validation clips."""
+SMALLEST_CROP = 0.7
+BRIGHTNESS = 0.3
+"""Of augmented clips: a crop's side as a share of the frame's, and how far the gain may be from 1."""
 FEW_VALIDATION_CLIPS = 100
 """With fewer, the best validation score is mostly luck."""
 
@@ -73,6 +76,8 @@ class Settings(BaseModel):
     """Frozen, and unknown keys are refused."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    refused: ClassVar[tuple[str, ...]] = ()
+    """Inherited settings that do not apply. Help leaves them out, and giving one is an error that says why."""
 
     def __init__(self, **values: Any) -> None:
         try:

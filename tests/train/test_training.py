@@ -187,7 +187,7 @@ def test_balance_shifts_the_logits_against_the_common_class(world):
 def test_each_model_of_a_stack_is_updated_as_by_pytorchs_adamw(rates, decays):
     layers = [torch.nn.Linear(5, 3) for _ in rates]
     stack = {name: torch.stack([getattr(layer, name) for layer in layers]).detach() for name in ("weight", "bias")}
-    ours = AdamW(stack, fresh_state(stack), {"weight"}, [2 * rate for rate in rates], decays)
+    ours = AdamW(stack, fresh_state(stack, AdamW.STATE), {"weight"}, [2 * rate for rate in rates], decays)
     plain = torch.optim.AdamW(
         {"params": getattr(layer, name), "lr": rate, "weight_decay": decay * (name == "weight")}
         for layer, rate, decay in zip(layers, rates, decays, strict=True)

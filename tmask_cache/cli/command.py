@@ -56,7 +56,8 @@ def command(app: typer.Typer, name: str) -> Callable[[Callable[..., Outcome]], C
             if inspect.isclass(p.annotation) and issubclass(p.annotation, Settings)
         }
         parameters = [p for p in declared.values() if p.name not in (*groups, "workspace")]
-        parameters += [_option(key, field) for kind in groups.values() for key, field in kind.model_fields.items()]
+        for kind in groups.values():
+            parameters += [_option(key, field, key in kind.refused) for key, field in kind.model_fields.items()]
         parameters += [_keyword("workspace", WorkspaceOption, None), _keyword("json", Json, False)]
 
         @functools.wraps(function)
@@ -94,7 +95,7 @@ def _keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+def _option(name: str, field: FieldInfo, hidden: bool = False) -> inspect.Parameter:
     """Every option defaults to None, so that the settings class knows what was left out."""
     kind, origin, members = field.annotation, typing.get_origin(field.annotation), typing.get_args(field.annotation)
     choices: tuple[str, ...] = tuple(field.examples or ())
@@ -113,6 +114,7 @@ def _option(name: str, field: FieldInfo) -> inspect.Parameter:
         f"--{name.replace('_', '-')}",
         help=f"{field.description}{default}",
         metavar="|".join(choices) or {tuple: "NAME", dict: "NAME=VALUE"}.get(origin),  # type: ignore[arg-type]
+        hidden=hidden,
         autocompletion=(lambda: list(choices)) if choices else None,
     )
     return _keyword(name, Annotated[kind | None, option], None)  # type: ignore[operator]

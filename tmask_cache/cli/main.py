@@ -5,7 +5,17 @@ from typing import Annotated
 
 import typer
 
-from tmask_cache.cli import benchmarking, exporting, extracting, importing, inspecting, probing, studying, using
+from tmask_cache.cli import (
+    benchmarking,
+    exporting,
+    extracting,
+    finetuning,
+    importing,
+    inspecting,
+    probing,
+    studying,
+    using,
+)
 from tmask_cache.cli.command import Json, WorkspaceOption, shared
 
 app = typer.Typer(
@@ -16,7 +26,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.add_typer(importing.app, name="import")
-for group in (extracting, inspecting, probing, studying, using, benchmarking):
+for group in (extracting, inspecting, probing, finetuning, studying, using, benchmarking):
     app.add_typer(group.app)
 app.add_typer(exporting.app, name="export")
 

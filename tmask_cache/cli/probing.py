@@ -61,7 +61,10 @@ def run_outcome(run: "Run") -> Outcome:
         show.next_step("report")
 
     shown = {"tau", "best_epoch", "parameters", "train_clips_per_second", "left_out", "validation", "test", "settings"}
-    return Outcome({"run": run.folder, **run.model_dump(mode="json", include=shown), "above_guessing": above}, text)
+    counted = {"trainable_parameters": run.trainable_parameters} if run.kind == "finetuned" else {}
+    return Outcome(
+        {"run": run.folder, **run.model_dump(mode="json", include=shown), **counted, "above_guessing": above}, text
+    )
 
 
 def centred_outcome(results: "Results") -> Outcome:

@@ -1,5 +1,6 @@
 """What the trainer asks a source for, and what it gets."""
 
+import itertools
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -22,8 +23,12 @@ class Windows:
     def __getitem__(self, some: slice | np.ndarray) -> "Windows":
         return Windows(self.clips[some], self.starts[some], self.seeds[some])
 
-    def split(self, size: int) -> list["Windows"]:
-        return [self[start : start + size] for start in range(0, len(self), size)]
+    def split(self, size: int, never_alone: bool = False) -> list["Windows"]:
+        """With `never_alone`, a single window that is left over joins the piece before it."""
+        starts = list(range(0, len(self), size))
+        if never_alone and len(self) > size and len(self) % size == 1:
+            starts.pop()
+        return [self[start:stop] for start, stop in itertools.pairwise([*starts, len(self)])]
 
 
 @dataclass(frozen=True)

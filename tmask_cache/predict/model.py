@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tmask_cache.cache.identity import Identity
 from tmask_cache.data.selection import label_numbers
+from tmask_cache.finetune.loading import load_network
 from tmask_cache.predict.confidence import fit_temperature
 from tmask_cache.runs.identity import Kind
 from tmask_cache.runs.predictions import vectors
@@ -49,7 +50,8 @@ class Card(Value):
         if run.validation:
             val = part_of(run.predictions(), "val")
             temperature = fit_temperature(vectors(val, "logits"), label_numbers(val["label"].to_pylist(), run.classes))
-        settings = {name: value for name, value in run.settings.items() if name not in _ABOUT_CLIPS}
+        dropped = _ABOUT_CLIPS - {"backbone"} if run.identity.network else _ABOUT_CLIPS
+        settings = {name: value for name, value in run.settings.items() if name not in dropped}
         shared = run.model_dump(include=set(cls.model_fields)) | {"settings": settings}
         return cls(**shared, name=run.name, mask_seed=_mask_seed(run), temperature=temperature)
 
@@ -81,14 +83,15 @@ class Predictor:
 
 
 def load_model(run: Run, device: torch.device) -> Model:
-    """Any run as a model that takes tokens."""
+    """Any run as a model that takes tokens, or pixels if the run has a `network`."""
     require_model(run)
     return _build(run, device, None, _mask_seed(run))
 
 
 def _build(run: Run, device: torch.device, weights: dict[str, Tensor] | None, mask_seed: int) -> Model:
+    load = load_network if run.identity.network else load_probe
     classifier = (lambda stored: stored_classifier(run, stored)) if run.kind == "calibrated" else None
-    return replace(load_probe(run, device, classifier, weights), seed=mask_seed)
+    return replace(load(run, device, classifier, weights), seed=mask_seed)
 
 
 def _mask_seed(run: Run) -> int:

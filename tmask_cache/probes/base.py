@@ -90,6 +90,22 @@ class Probe(nn.Module):
         """Further memory that makes training quicker, and that the probe can do without."""
         return 0
 
+    def fixed_bytes(self, dtype: torch.dtype) -> int:
+        """What a pass of any size takes besides the parameters."""
+        return 0
+
+    def extra_loss(self, labels: Tensor) -> Tensor | None:
+        """For each clip of the training pass just made, what is added to the cross-entropy of its logits."""
+        return None
+
+    def rate_factor(self, name: str) -> float:
+        """What the learning rate is multiplied by for this parameter."""
+        return 1.0
+
+    def decaying(self) -> set[str]:
+        """The layers' weights, and not biases, norms, prompts or positions."""
+        return {name for name, value in self.named_parameters() if value.ndim > 1 and name.endswith("weight")}
+
     def forward(self, tokens: Tensor | Clips, keep: Tensor | None = None) -> Tensor:
         return self.classifier(self.embed(tokens if isinstance(tokens, Clips) else Clips(tokens, keep)))
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from tmask_cache.cache.identity import Identity
 from tmask_cache.errors import UserError
-from tmask_cache.runs.identity import TUNED, RunIdentity
+from tmask_cache.runs.identity import TUNED
 from tmask_cache.runs.record import RECORD, Run, read_run
 from tmask_cache.settings import FEW_VALIDATION_CLIPS, LEARNING_RATE, LEARNING_RATES, ProbeSettings, ThresholdSettings
 from tmask_cache.system.files import digest
@@ -51,8 +51,8 @@ def _best(candidates: list[list[Run]]) -> list[Run]:
         assert best[0].validation
         if (clips := best[0].validation.clips) >= FEW_VALIDATION_CLIPS:
             return best
-        nearest = min(_from_defaults(tried[0].identity) for tried in validated)
-        plain = max((tried for tried in validated if _from_defaults(tried[0].identity) == nearest), key=merit)
+        nearest = min(_from_defaults(tried[0]) for tried in validated)
+        plain = max((tried for tried in validated if _from_defaults(tried[0]) == nearest), key=merit)
         return best if merit(best)[0] - merit(plain)[0] > 2 * _standard_error(merit(best)[0], clips) else plain
     usual = [tried for tried in candidates if tried[0].identity.delta == ThresholdSettings().delta]
     return usual[0] if len(usual) == 1 else []
@@ -64,13 +64,14 @@ def _merit(runs: list[Run]) -> tuple[float, float, str]:
     return round(accuracy, 9), -fmean(run.validation_loss or 0 for run in runs), min(run.name for run in runs)
 
 
-def _from_defaults(identity: RunIdentity) -> tuple[float, ...]:
+def _from_defaults(run: Run) -> tuple[float, ...]:
     """How far each tuned value is from its default. A fixed tau and a layer have none to be near to."""
-    usual_rate, usual_decay = LEARNING_RATES.get(identity.probe, LEARNING_RATE), ProbeSettings().weight_decay
+    identity, probes_decay = run.identity, ProbeSettings().weight_decay
+    usual_rate, usual_decay = run.usual or (LEARNING_RATES.get(identity.probe, LEARNING_RATE), probes_decay)
     rates = (identity.lr or usual_rate) / usual_rate, identity.calibration.get("lr", LEARNING_RATE) / LEARNING_RATE
-    decays = identity.weight_decay, identity.calibration.get("weight_decay", usual_decay)
+    decays = identity.weight_decay - usual_decay, identity.calibration.get("weight_decay", probes_decay) - probes_decay
     delta = 0 if identity.delta is None else identity.delta - ThresholdSettings().delta
-    offsets = *map(math.log, rates), *(decay - usual_decay for decay in decays), delta
+    offsets = *map(math.log, rates), *decays, delta
     return tuple(round(abs(offset), 9) for offset in offsets)
 
 

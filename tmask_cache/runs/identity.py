@@ -10,7 +10,7 @@ from tmask_cache.system.files import digest
 if TYPE_CHECKING:
     from tmask_cache.data.selection import Selection
 
-Kind = Literal["probe", "calibrated", "adapted", "external"]
+Kind = Literal["probe", "finetuned", "calibrated", "adapted", "external"]
 CALIBRATED = "transdarc"
 PREFIX = "calibration_"
 TUNED = ("lr", "weight_decay", "delta", "tau", PREFIX + "lr", PREFIX + "weight_decay")
@@ -21,6 +21,7 @@ _STOOD_FOR = ("cache", "backbone", "exclude_missing")
 # A later setting is left out while it has the value that earlier runs had. Else it would rename them all.
 _EARLIER_VALUES: dict[str, Any] = {"probe_option": {}, "mask_option": {}, "keep_epoch": "best", "shots": None}
 _ADAPTATION = ("adapted_view", "adapted_pairs")
+_NETWORK = ("method", "version", "weights", "weights_digest", "crop", "brightness")
 _LONGEST_WORD = 64
 
 
@@ -35,6 +36,8 @@ class RunIdentity(ProbeSettings):
     cache_fingerprint: str | None = None
     calibration: dict[str, Any] = {}
     """TransDARC's settings, but for its seed."""
+    network: dict[str, Any] = {}
+    """Of a model that reads pixels: its method, starting weights and augmentation. `backbone` is then its own."""
     adapted_view: tuple[str, ...] = ()
     """Of an adapted run: the other cameras whose unlabelled footage it was trained on. They are not unseen."""
     adapted_pairs: str | None = None
@@ -46,6 +49,8 @@ class RunIdentity(ProbeSettings):
         given = {name: value for name, value in settings.items() if name in known}
         calibration = {name.removeprefix(PREFIX): value for name, value in settings.items() if name.startswith(PREFIX)}
         given["probe"] = settings.get("base_probe", settings["probe"])
+        if network := {name: settings[name] for name in _NETWORK if name in settings}:
+            given["network"] = network
         return cls(**given, kind=kind, cache_fingerprint=cache_fingerprint, calibration=calibration)
 
     @classmethod
@@ -60,14 +65,17 @@ class RunIdentity(ProbeSettings):
             values |= {"probe": CALIBRATED, "base_probe": self.probe}
         if self.kind == "adapted":
             values |= self.model_dump(mode="json", include=set(_ADAPTATION))
-        return values | {PREFIX + name: value for name, value in self.calibration.items()}
+        return values | self.network | {PREFIX + name: value for name, value in self.calibration.items()}
 
     def deciding(self) -> dict[str, Any]:
         """The recorded settings that decide the result, given the cache and the clips."""
+        stood_for = {*_STOOD_FOR, "layer"}
+        if self.network:  # Its cache says nothing of its backbone, and a digest stands for the file of its weights.
+            stood_for = stood_for - {"backbone"} | {"weights"}
         return {
             name: value
             for name, value in self.recorded().items()
-            if name not in (*_STOOD_FOR, "layer") and (name, value) not in _EARLIER_VALUES.items()
+            if name not in stood_for and (name, value) not in _EARLIER_VALUES.items()
         }
 
     def method(self, *without: str) -> dict[str, Any]:
@@ -80,7 +88,8 @@ class RunIdentity(ProbeSettings):
 
     def probe_name(self, training_data: str, tau: float | None, code: str | None) -> str:
         identity = [[self.deciding(), self.cache_fingerprint, training_data], tau, code]
-        return f"{_word(self.probe)}-{_word(self.mask)}-{digest(identity)[:12]}"
+        words = [self.probe] if self.network else [self.probe, self.mask]
+        return "-".join([*map(_word, words), digest(identity)[:12]])
 
     def calibrated_name(self, base: str) -> str:
         """`base` is a run's name, or a digest of a file's embeddings."""

@@ -79,6 +79,8 @@ class Run(Record):
     clip_range: tuple[float, float] | None = None
     """How long the training clips last, without the shortest and longest 2%. Early runs lack it."""
     parameters: int | None = None
+    usual: tuple[float, float] | None = None
+    """Of a network: the learning rate and weight decay that its method has by default."""
     best_epoch: int | None = None
     train_clips_per_second: float | None = None
     left_out: dict[str, LeftOut] = {}
@@ -99,6 +101,11 @@ class Run(Record):
     @property
     def run(self) -> Path:
         return self.folder
+
+    @property
+    def trainable_parameters(self) -> int | None:
+        """A frozen backbone's are never counted."""
+        return self.parameters
 
     @property
     def identity(self) -> RunIdentity:

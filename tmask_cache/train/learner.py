@@ -14,7 +14,7 @@ from tmask_cache.runs.metrics import cross_entropy, score
 from tmask_cache.system.progress import log
 from tmask_cache.system.tensors import load_tensors, save_tensors
 from tmask_cache.train.model import Model
-from tmask_cache.train.optimiser import fresh_state
+from tmask_cache.train.optimiser import OPTIMISERS, fresh_state
 
 # A model that ends with this many times the loss of guessing has blown up, even if its numbers are still finite.
 _DIVERGED_LOSS = 10
@@ -31,6 +31,7 @@ class Recipe:
     weight_decay: float
     balance: bool = False
     keep_last: bool = False
+    optimiser: str = "adamw"
 
 
 class Learner:
@@ -45,7 +46,8 @@ class Learner:
         self.model, self.recipe, self._checkpoint = model, recipe, checkpoint
         parameters = dict(model.probe.to(device).named_parameters())
         self._frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
-        self.optimiser_state = fresh_state({name: p for name, p in parameters.items() if name not in self._frozen})
+        trained = {name: parameter for name, parameter in parameters.items() if name not in self._frozen}
+        self.optimiser_state = fresh_state(trained, OPTIMISERS[recipe.optimiser].STATE)
         self._chance_loss = math.log(max(len(class_counts), 2))
         self.prior = np.log(class_counts / class_counts.sum()) * recipe.balance
         """Added to the logits in training, so that the plain logits aim at balanced accuracy."""

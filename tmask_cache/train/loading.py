@@ -18,14 +18,16 @@ from tmask_cache.train.model import Model
 
 
 def code_of(identity: RunIdentity) -> str | None:
+    if identity.network:
+        return None  # Its version is among its settings.
     probe, mask = probe_code(identity.probe), rule_code(identity.mask)
     return f"{probe or ''}, mask {mask}" if mask else probe
 
 
 def run_shape(run: Run) -> Shape:
-    assert run.cache_identity and run.token_rms
+    assert run.cache_identity
     patches, dim = run.cache_identity["patches"], run.cache_identity["dim"]
-    return Shape(run.identity.frames, patches, dim, len(run.classes), run.token_rms)
+    return Shape(run.identity.frames, patches, dim, len(run.classes), run.token_rms or 1.0)
 
 
 def load_weights(run: Run) -> dict[str, Tensor]:

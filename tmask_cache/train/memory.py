@@ -25,6 +25,8 @@ class Pace:
     clips_at_once: int
     scratch: bool = False
     """Whether the probes may hold the further memory that makes them quicker."""
+    never_alone: bool = False
+    """Whether a clip that would be an update or a pass by itself joins the one before, as BatchNorm needs."""
 
     def persist(self, work: Callable[[], None]) -> None:
         """Call `work` until it ends, with half as many clips whenever the device runs out of memory."""
@@ -47,7 +49,7 @@ def weight_bytes(model: Model) -> int:
 def step_bytes(models: Sequence[Model], shape: Shape, clips: int, device: torch.device) -> int:
     """The peak of a training step on this many clips, the models' weights included."""
     dtype, tokens = DTYPES[models[0].precision], shape.frames * shape.patches
-    size = sum(map(weight_bytes, models))
+    size = sum(weight_bytes(model) + model.probe.fixed_bytes(dtype) for model in models)
     if not models[0].probe.reads_patches:
         return size
     values = tokens * shape.dim

@@ -48,6 +48,15 @@ class Model:
             masks[self.mask] = self.mask.keep(batch.tokens, batch.distances, batch.seeds)
         return masks[self.mask] if self.mask else None
 
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, torch.bfloat16, self.precision == "bfloat16")
+
+    def extra_loss(self, labels: Tensor) -> Tensor | None:
+        if self.built_in:
+            return None
+        with self.autocast(labels.device):
+            return self.probe.extra_loss(labels)
+
     @torch.no_grad()
     def logits(self, embeddings: Tensor) -> Tensor:
         """Of trained weights, in float32."""
@@ -103,7 +112,7 @@ class Single:
             if not model.built_in:
                 # Other code may draw random numbers, and may write to a batch that other models read too.
                 guards.enter_context(seeded(clips.seed, device))
-                guards.enter_context(torch.autocast(device.type, torch.bfloat16, model.precision == "bfloat16"))
+                guards.enter_context(model.autocast(device))
                 clips = replace(clips, **{n: v.clone() for n, v in vars(clips).items() if isinstance(v, Tensor)})  # type: ignore[arg-type]
                 guards.enter_context(_explaining_batch_norm())
             embeddings = model.probe.embed(clips)

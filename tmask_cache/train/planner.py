@@ -56,7 +56,6 @@ class Planner:
     def keep_epoch(self, settings: ProbeSettings) -> str:
         """What `auto` means. Choosing an epoch would give a few-shot run the validation clips' labels too."""
         data = self.data(settings)
-        data.cache.require_tokens()
         if settings.keep_epoch != "auto" or settings.shots:
             return "last" if settings.keep_epoch == "auto" else settings.keep_epoch
         if data not in self._epochs:

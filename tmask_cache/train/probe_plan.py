@@ -1,11 +1,11 @@
 """A probe that is to be trained from a cache."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
 from tmask_cache.data.batches import clip_source
 from tmask_cache.data.clips import CachedClips
@@ -13,18 +13,15 @@ from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe, probe_class
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import Run
-from tmask_cache.runs.scores import Tested
 from tmask_cache.runs.thresholds import Threshold
 from tmask_cache.system.hardware import DTYPES
 from tmask_cache.system.memory import Budget
-from tmask_cache.system.progress import log
 from tmask_cache.tmask.rules import Mask
-from tmask_cache.train.learner import Learner, Recipe
-from tmask_cache.train.loading import code_of, load_probe
+from tmask_cache.train.cache_plan import CachePlan
+from tmask_cache.train.learner import Learner
+from tmask_cache.train.loading import load_probe
 from tmask_cache.train.memory import plan_pace, weight_bytes
 from tmask_cache.train.model import Model, needs_of
-from tmask_cache.train.plan import Plan
-from tmask_cache.train.scoring import score_runs, tested_on
 from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.train.trainer import Lesson
 
@@ -33,24 +30,19 @@ _CLIPS_FOR_RMS = 4
 _SHAPES: WeakKeyDictionary[CachedClips, Shape] = WeakKeyDictionary()
 
 
-class ProbePlan(Plan):
+class ProbePlan(CachePlan):
     def __init__(
         self, identity: RunIdentity, data: CachedClips, tau: float | None, threshold: Threshold | None
     ) -> None:
-        assert identity.lr is not None
-        self.identity, self.data, self.tau, self.threshold = identity, data, tau, threshold
-        self.test, self._code, s = data.scored("test", identity.test_view), code_of(identity), identity
-        self.folder = data.workspace.runs / identity.probe_name(data.training_digest, tau, self._code)
-        self.recipe = Recipe(
-            s.seed, s.epochs, s.batch_size, identity.lr, s.weight_decay, s.balance, s.keep_epoch == "last"
-        )
+        super().__init__(identity, data, tau)
+        self.threshold, s = threshold, identity
         kind = probe_class(identity.probe)
         self.heavy = kind.attends_between_tokens
         schedule = s.seed, s.epochs, s.batch_size, s.precision
         self.batch_key = data.settings, s.shots, *schedule, s.augment, s.flip, s.test_view, kind.reads_patches
 
-    def tested(self) -> Tested:
-        return tested_on(self.data, self.test)
+    def load(self, run: Run, device: torch.device) -> Model:
+        return load_probe(run, device)
 
     @property
     def _shape(self) -> Shape:
@@ -72,34 +64,13 @@ class ProbePlan(Plan):
         how = needs_of(models), DTYPES[s.precision], budget.device, budget
         training = clip_source(data.cache, data.augmented(s.augment, s.flip), *how)
         validation = clip_source(data.cache, data.val.clips, *how) if len(data.val.clips) else None
-        log.info(
-            f"Training on {len(data.train.clips):,} clips of {', '.join(data.train_views)} in {len(data.classes)} "
-            f"classes, on {budget.device} in {s.precision}, with tokens {training.place}."
-        )
+        self.announce(budget.device, f"tokens {training.place}")
         return models, Lesson(training, data.labels(data.train.clips), pace, validation, data.labels(data.val.clips))
 
     def record(self, learner: Learner) -> tuple[Run, dict[str, Any], list[str]]:
-        data, probe = self.data, learner.model.probe
-        run = Run(
-            settings={},
-            classes=data.classes,
-            class_counts=np.bincount(data.labels(data.train.clips)).tolist(),
-            manifest=data.annotations(),
-            cache_fingerprint=data.cache.identity.fingerprint,
-            cache_identity=asdict(data.cache.identity),
-            training_data=data.training_digest,
-            tau=self.tau,
-            threshold=self.threshold.name if self.threshold else None,
-            code=self._code,
-            token_rms=self._shape.token_rms,
-            **clip_lengths(data),
-            parameters=sum(parameter.numel() for parameter in probe.parameters()),
-            left_out={"train": data.train.total_left_out, "val": data.val.total_left_out},
-        )
-        return run, probe.state_dict(), []
-
-    def score(self, runs: Sequence[Run], budget: Budget) -> None:
-        score_runs(runs, [load_probe(run, budget.device) for run in runs], self.data, self.test, budget)
+        run, weights, written = super().record(learner)
+        update = {"threshold": self.threshold.name if self.threshold else None, "token_rms": self._shape.token_rms}
+        return run.model_copy(update=update), weights, written
 
 
 def data_shape(data: CachedClips) -> Shape:
@@ -107,13 +78,3 @@ def data_shape(data: CachedClips) -> Shape:
     rms = np.mean([np.square(tokens.numpy(), dtype=np.float64).mean() for tokens in middle_windows(data, clips)]) ** 0.5
     identity = data.cache.identity
     return Shape(data.sampling.frames, identity.patches, identity.dim, len(data.classes), float(rms) or 1.0)
-
-
-def clip_lengths(data: CachedClips) -> dict[str, Any]:
-    """`clip_seconds` and `clip_range`, for a run's record."""
-    clips = data.train.clips
-    names = clips.table["video"].to_pylist()
-    times = {name: data.cache.videos[name].microseconds for name in set(names)}
-    frame_seconds = np.array([times[name][-1] / max(len(times[name]) - 1, 1) / 1e6 for name in names])
-    low, median, high = np.quantile((clips.ends - clips.starts) * frame_seconds, [0.02, 0.5, 0.98]).tolist()
-    return {"clip_seconds": median, "clip_range": (low, high)}

@@ -10,7 +10,9 @@ import pyarrow.compute as pc
 from tmask_cache.data.batches import clip_source
 from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.clips import CachedClips, PartClips
+from tmask_cache.data.pixel_batches import Augmentation, PixelBatches
 from tmask_cache.data.selection import CLIP_COLUMNS
+from tmask_cache.data.windows import Source
 from tmask_cache.errors import DamagedFile
 from tmask_cache.runs.predictions import vector_column, vectors
 from tmask_cache.runs.record import PREDICTIONS, WEIGHTS, Run
@@ -33,11 +35,24 @@ def tested_on(data: CachedClips, clips: PartClips) -> Tested:
 
 
 def apply_models(
-    run: Run, models: Sequence[Model], data: CachedClips, clips: ClipSet, budget: Budget, variant: int = 0
+    run: Run,
+    models: Sequence[Model],
+    data: CachedClips,
+    clips: ClipSet,
+    budget: Budget,
+    variant: int = 0,
+    flip: bool = False,
 ) -> list[Outputs]:
-    """Outputs for at least one clip, of models that share their batches with `run`."""
+    """Outputs for at least one clip, of models that share their batches with `run`.
+
+    A variant of pixels is drawn now, and may be mirrored if `flip`. One of tokens is among the rows of `clips`.
+    """
     needs = needs_of(models)
-    source = clip_source(data.cache, clips, needs, DTYPES[models[0].precision], budget.device)
+    source: Source = (
+        PixelBatches(data.cache, clips, Augmentation(flip=flip), budget.device)
+        if data.cache.identity.is_pixels
+        else clip_source(data.cache, clips, needs, DTYPES[models[0].precision], budget.device)
+    )
     at_once = run.identity.batch_size if needs.patches else _POOLED_AT_ONCE
     pace = plan_pace(models, run_shape(run), at_once, replace(budget))
     with progress("Scoring", len(clips), "clips") as advance:

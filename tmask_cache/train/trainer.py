@@ -5,6 +5,7 @@ resumed from a checkpoint.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -22,7 +23,7 @@ from tmask_cache.train.inference import infer
 from tmask_cache.train.learner import Learner
 from tmask_cache.train.memory import Pace
 from tmask_cache.train.model import Group, Masks, Model, Stack, group_models, stack_in_place
-from tmask_cache.train.optimiser import AdamW, schedule
+from tmask_cache.train.optimiser import OPTIMISERS, schedule
 
 CHECKPOINT_SECONDS = 10.0
 _TRAINING_PER_CHECKPOINT_TIME = 30
@@ -54,12 +55,15 @@ class _Team:
                 state[name] = state[name][0]
                 for learner in learners:
                     learner.optimiser_state[name] = state[name]
-        parameters = group.models[0].probe.named_parameters()
-        matrices = {name for name, parameter in parameters if parameter.ndim > 1 and name.endswith("weight")}
-        recipes = [learner.recipe for learner in learners]
-        self.optimiser = AdamW(
-            group.weights, state, matrices, [r.lr for r in recipes], [r.weight_decay for r in recipes]
-        )
+        probe, recipes = group.models[0].probe, [learner.recipe for learner in learners]
+        by_factor: dict[float, dict[str, Tensor]] = defaultdict(dict)
+        for name, weight in group.weights.items():
+            by_factor[probe.rate_factor(name)][name] = weight
+        kind, decays = OPTIMISERS[recipes[0].optimiser], [recipe.weight_decay for recipe in recipes]
+        self._optimisers = [
+            kind(weights, state, probe.decaying(), [factor * recipe.lr for recipe in recipes], decays)
+            for factor, weights in by_factor.items()
+        ]
         priors = np.stack([learner.prior for learner in learners]).astype(np.float32)
         self._classes = priors.shape[1]
         self._priors = to_device(priors[:, None], device) if priors.any() else None
@@ -79,8 +83,21 @@ class _Team:
             found.append(log_probabilities.gather(-1, wanted))
             # The cross-entropy's gradient is the probabilities, less 1 at the label.
             gradient = log_probabilities.exp_().scatter_(-1, wanted, found[-1].expm1())
-            self.group.backward(logits, gradient.div_(update_clips))
+            gradient.div_(update_clips)
+            if (extra := self.group.models[0].extra_loss(labels[clips])) is None:
+                self.group.backward(logits, gradient)
+            else:
+                torch.autograd.backward([logits, extra.sum() / update_clips], [gradient, None])
         return found
+
+    def update(self, share: float) -> None:
+        for optimiser in self._optimisers:
+            optimiser.step(share)
+        self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        for weight in self.group.weights.values():
+            weight.grad = None
 
 
 class Trainer:
@@ -129,7 +146,7 @@ class Trainer:
                 self._teams.append(_Team(group, [of_model[model] for model in group.models], self._device))
             self._active = learners
         windows = lesson.training.epoch(recipe.seed, epoch)
-        updates = windows.split(recipe.batch_size)
+        updates = windows.split(recipe.batch_size, lesson.pace.never_alone)
         shares = [schedule(epoch * len(updates) + n, recipe.epochs * len(updates)) for n in range(len(updates))]
         entries = {learner: {"train_loss": loss} for learner, loss in self._train(updates, shares, advance).items()}
         if lesson.hard_samples:
@@ -152,8 +169,9 @@ class Trainer:
 
         def train_the_rest() -> None:
             for team in teams:
-                team.optimiser.forget_gradients()
-            loads = [update.split(lesson.pace.clips_at_once) for update in updates[len(losses) :]]
+                team.forget_gradients()
+            pace = lesson.pace
+            loads = [update.split(pace.clips_at_once, pace.never_alone) for update in updates[len(losses) :]]
             with closing(lesson.training.load([windows for pieces in loads for windows in pieces])) as batches:
                 for pieces in loads:
                     count, found = len(updates[len(losses)]), [list[Tensor]() for _ in teams]
@@ -162,7 +180,7 @@ class Trainer:
                         for team, so_far in zip(teams, found, strict=True):
                             so_far += team.learn(batch, labels, masks, count)
                     for team in teams:
-                        team.optimiser.step(shares[len(losses)])
+                        team.update(shares[len(losses)])
                     losses.append(found)
                     advance(count)
                 next(batches, None)  # A source that is closed before its end gives up its buffers.

@@ -7,6 +7,8 @@ import torch
 from tmask_cache.data.embedding_file import read_embedding_file
 from tmask_cache.data.selection import Selection
 from tmask_cache.errors import UserError
+from tmask_cache.finetune.loading import load_network
+from tmask_cache.finetune.plan import NetworkPlan
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.runs.current import Present
 from tmask_cache.runs.record import Run, load_run, run_workspace
@@ -15,6 +17,7 @@ from tmask_cache.system.files import PathLike, user_path
 from tmask_cache.system.hardware import choose_device
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import log
+from tmask_cache.train.cache_plan import CachePlan
 from tmask_cache.train.execution import execute, execute_one
 from tmask_cache.train.loading import code_of, load_probe
 from tmask_cache.train.probe_plan import ProbePlan
@@ -72,12 +75,14 @@ def calibrate_run(
 
 def _scored_base(
     run: Run, workspace: PathLike | None, cache: str | None, device: torch.device, memory_gb: float | None
-) -> ProbePlan:
+) -> CachePlan:
     """The plan that made the run, after its scores have been brought up to date."""
-    if run.kind != "probe":
-        raise UserError(f"The run {run.name} is {run.kind}. Give a run of `tmask-cache train-probe`.")
-    load_probe(run, torch.device("cpu"))  # It says what is wrong with a run that cannot be used.
-    plan = ProbePlan(run.identity, Present(run_workspace(run, workspace)).trained_on(run, cache), run.tau, None)
+    if run.kind not in ("probe", "finetuned"):
+        raise UserError(f"The run {run.name} is {run.kind}. Give a run of `tmask-cache train-probe` or `finetune`.")
+    # These say what is wrong with a run that cannot be used.
+    (load_network if run.identity.network else load_probe)(run, torch.device("cpu"))
+    data = Present(run_workspace(run, workspace)).trained_on(run, cache)
+    plan = NetworkPlan(run.identity, data) if run.identity.network else ProbePlan(run.identity, data, run.tau, None)
     plan.folder = run.folder
     if run.code != code_of(run.identity):
         # The training clips will be embedded by today's code, so the scored ones must be too.

@@ -1,4 +1,4 @@
-"""A trained probe as what TransDARC starts from."""
+"""A trained probe or network as what TransDARC starts from."""
 
 import contextlib
 import hashlib
@@ -13,8 +13,8 @@ from tmask_cache.errors import DamagedFile
 from tmask_cache.runs.record import WEIGHTS, Run, read_run
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.tensors import load_tensors, save_tensors
-from tmask_cache.train.loading import load_probe, load_weights
-from tmask_cache.train.probe_plan import ProbePlan
+from tmask_cache.train.cache_plan import CachePlan
+from tmask_cache.train.loading import load_weights
 from tmask_cache.train.scoring import apply_models
 from tmask_cache.transdarc.settings import MAX_VARIANTS
 
@@ -31,7 +31,7 @@ def cached_variants(data: CachedClips, flip: bool) -> int:
 class ProbeBase:
     """Its run has the validation and test embeddings, and keeps the training ones once they are computed."""
 
-    def __init__(self, plan: ProbePlan) -> None:
+    def __init__(self, plan: CachePlan) -> None:
         self.plan, self.identity, self.workspace = plan, plan.identity, plan.data.workspace
         self.name = plan.folder.name
         self.labels = plan.data.labels(plan.data.train.clips)
@@ -53,6 +53,8 @@ class ProbeBase:
         return self.run.predictions() if self.run.validation or self.run.test else None
 
     def variants(self, asked: int | None, flip: bool) -> int:
+        if self.identity.network:  # Its variants are drawn as they are needed.
+            return 1 if asked is None else asked
         if asked:
             self.plan.data.augmented(asked, flip)
         return cached_variants(self.plan.data, flip) if asked is None else asked
@@ -69,8 +71,7 @@ class ProbeBase:
             kept, notes = load_tensors(path, "pt", "base")
             if notes == [digest]:
                 return kept["embeddings"]
-        (outputs,) = apply_models(
-            run, [load_probe(run, budget.device)], data, data.augmented(variant, flip), budget, variant
-        )
+        clips = data.train.clips if self.identity.network else data.augmented(variant, flip)
+        (outputs,) = apply_models(run, [self.plan.load(run, budget.device)], data, clips, budget, variant, flip)
         save_tensors(path, {"embeddings": outputs.embeddings}, base=digest)
         return torch.from_numpy(outputs.embeddings)

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tmask_cache import settings
 from tmask_cache.video.pixels import Resizer
 
-CROP_SIDE = (0.7, 1.0)
-BRIGHTNESS = (0.7, 1.3)
+CROP_SIDE = (settings.SMALLEST_CROP, 1.0)
+BRIGHTNESS = (1 - settings.BRIGHTNESS, 1 + settings.BRIGHTNESS)
 
 
 @functools.lru_cache(maxsize=256)

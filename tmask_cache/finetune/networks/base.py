@@ -59,21 +59,9 @@ class Network(Probe):
     def embed(self, clips: Clips) -> Tensor:
         return self.features(clips.tokens)
 
-    def extra_loss(self, labels: Tensor) -> Tensor | None:
-        """For each clip of the training pass just made, what is added to the cross-entropy of its logits."""
-        return None
-
     @property
     def trainable_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
-
-    def rate_factor(self, name: str) -> float:
-        """What the learning rate is multiplied by for this parameter."""
-        return 1.0
-
-    def decaying(self) -> set[str]:
-        """The layers' weights, and not biases, norms, prompts or positions."""
-        return {name for name, value in self.named_parameters() if value.ndim > 1 and name.endswith("weight")}
 
     def block_bytes(self, itemsize: int, device: torch.device) -> list[tuple[float, float]]:
         """For one clip and each call of `block`: its input's size, and all that its backward pass needs."""

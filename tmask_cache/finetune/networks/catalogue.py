@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tmask_cache.errors import UserError
 from tmask_cache.finetune.networks.backbone_weights import backbone_weights
@@ -35,7 +35,9 @@ def build_network(start: Start, classes: Sequence[str], seed: int = 0) -> Networ
         return network_class(start.method)(start, classes)
 
 
-def restore_network(start: Start, classes: Sequence[str], trained: Mapping[str, Tensor]) -> Network:
+def restore_network(
+    start: Start, classes: Sequence[str], trained: Mapping[str, Tensor], classifier: nn.Module | None = None
+) -> Network:
     """From a run's record of its `Start`, and its `state_dict`. Only a frozen backbone's weights are read again."""
     frozen = METHODS[start.method].frozen
     weights = start.weights if frozen else RANDOM
@@ -46,5 +48,7 @@ def restore_network(start: Start, classes: Sequence[str], trained: Mapping[str, 
             "what was added to them. Restore those weights, or train the run again."
         )
     network = build_network(now, classes)
+    if classifier is not None:
+        network.classifier = classifier
     network.load_state_dict(trained)
     return network.eval()

@@ -32,7 +32,7 @@ def read(path: Path, root: Path, chosen: Columns) -> Annotations:
     notes = [f"only the first of {len(others) + 1} linked videos is imported."] * bool(others)
     notes += ["it names no video, so the one with the document's own name is meant."] * (not links)
     video, subject = linked_video(path, links, root), tier.get("PARTICIPANT", "")
-    # The tier's name heads the labels only where --column asks for it, since it could be any other column's.
+    # The tier's name heads the labels only where --column asks for it.
     label = tier.attrib["TIER_ID"] if "label" in chosen else "label"
     return annotations(path, "an ELAN document", video, spans, notes, label, subject=subject)
 

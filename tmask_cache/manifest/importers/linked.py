@@ -32,12 +32,14 @@ def annotations(
     columns = {"video": video, **others}
     rows = [(*columns.values(), *span) for span in spans if span.label]
     unlabelled = [Unlabelled(video, span.start, span.end) for span in spans if not span.label]
-    sheet = Sheet.of_rows(path, (*columns, label, "start_seconds", "end_seconds"), rows)
+    names = (*columns, "label", "start_seconds", "end_seconds")
+    headers = {name: f"linked {name}" if name == label else name for name in names} | {"label": label}
+    sheet = Sheet.of_rows(path, list(headers.values()), rows)
     # `predict` names its files so, and an editor may drop the link.
     return Annotations(
         sheet,
         form,
-        {"label": label},
+        headers,
         notes=notes + [f"{len(unlabelled):,} spans have no label yet, and give no clips."] * bool(unlabelled),
         name_key=lambda stem: stem.removesuffix("-segments"),
         unlabelled=unlabelled,

@@ -3,13 +3,16 @@ from .cache.reader import TokenCache as TokenCache
 from .cache.reader import open_cache as open_cache
 from .commands.evaluate import centred_results as centred_results
 from .commands.evaluate import evaluate_run as evaluate_run
+from .commands.evaluate import fused_results as fused_results
 from .commands.fit_threshold import fit_threshold as fit_threshold
 from .commands.info import workspace_info as workspace_info
+from .commands.list import list_runs as list_runs
 from .commands.list import list_stored as list_stored
 from .commands.paper import run_paper as run_paper
 from .commands.paper_settings import StudySettings as StudySettings
 from .commands.remove import remove_stored as remove_stored
 from .commands.report import build_report as build_report
+from .commands.results import results as results
 from .commands.score_predictions import score_predictions as score_predictions
 from .commands.train_probe import train_probe as train_probe
 from .commands.verify import verify_workspace as verify_workspace

@@ -18,10 +18,12 @@ from tmask_cache.system.files import user_path
 from tmask_cache.workspace import Workspace
 
 if TYPE_CHECKING:
-    from tmask_cache.commands.list import Stored
+    from tmask_cache.commands.list import ListedRun, Stored
     from tmask_cache.commands.remove import Removal
 
 app = typer.Typer()
+
+_KINDS = ("runs", "caches", "thresholds")
 
 _MOST_SEGMENTS_SHOWN = 40
 
@@ -84,10 +86,44 @@ def _show_stored(stored: Iterable["Stored"]) -> None:
     show.table(["kind", "name", "status", "", "size"], rows, names=4)
 
 
+def _runs_outcome(runs: list["ListedRun"], workspace: str | None) -> Outcome:
+    def text() -> None:
+        varied = list(runs[0].differing) if runs else []
+        rows = (
+            [run.name, run.status, *(run.differing.get(name, "") for name in varied), show.percent(run.validation)]
+            + [show.percent(getattr(run.test, scope, None)) for scope in ("trained_view", "cross_view")]
+            for run in runs
+        )
+        if runs:
+            show.table(["run", "status", *varied, "validation", "trained view", "cross-view"], rows, len(varied) + 2)
+            print("Balanced accuracy. Choose among runs by validation: a choice by test scores flatters them.")
+        else:
+            print(f"{Workspace(workspace).root} holds no runs.")
+        show.problems((run.name, run.status, run.problem) for run in runs)
+
+    return Outcome({"runs": runs, "bytes": sum(run.bytes for run in runs)}, text)
+
+
 @command(app, "list")
-def list_stored(workspace: str | None) -> Outcome:
+def list_stored(
+    workspace: str | None,
+    kind: Annotated[
+        str | None,
+        typer.Argument(metavar=f"[{'|'.join(_KINDS)}]", help="Only these. Runs then show their scores and settings."),
+    ] = None,
+    sort: Annotated[
+        str | None,
+        typer.Option(
+            metavar="cross-view|trained-view|validation|settings", help="The order of `list runs`. Default: the first."
+        ),
+    ] = None,
+) -> Outcome:
     """List the caches, runs and thresholds, with their sizes."""
-    stored = tmask_cache.list_stored(workspace)
+    if kind not in (None, *_KINDS) or (sort and kind != "runs"):
+        raise UserError(f"`list` takes one of {', '.join(_KINDS)}, or nothing. --sort is for runs.")
+    if kind == "runs":
+        return _runs_outcome(tmask_cache.list_runs(workspace, **({"sort": sort} if sort else {})), workspace)
+    stored = [item for item in tmask_cache.list_stored(workspace) if kind in (None, f"{item.kind}s")]
     total = sum(item.bytes for item in stored)
 
     def text() -> None:
@@ -95,7 +131,8 @@ def list_stored(workspace: str | None) -> Outcome:
             _show_stored(stored)
         show.problems((item.name, item.status, item.problem) for item in stored)
         held = ", ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in Counter(i.kind for i in stored).items())
-        print(f"{Workspace(workspace).root} holds {held or 'no caches, runs or thresholds'}: {file_size(total)}.")
+        held = held or f"no {kind or 'caches, runs or thresholds'}"
+        print(f"{Workspace(workspace).root} holds {held}: {file_size(total)}.")
 
     return Outcome({"stored": stored, "bytes": total}, text)
 

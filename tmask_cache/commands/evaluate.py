@@ -1,6 +1,6 @@
 """`evaluate`: a run scored again, from the cache or from its saved predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +9,16 @@ import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import distinct
+from tmask_cache.manifest.store import load_manifest
 from tmask_cache.runs.current import Present
+from tmask_cache.runs.fusion import Fused, fused_scores
 from tmask_cache.runs.predictions import Results, vector_column, vectors
 from tmask_cache.runs.record import Run, load_run, run_workspace
 from tmask_cache.runs.scores import Tested, part_of
 from tmask_cache.settings import PARTS, Compute
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import PathLike
+from tmask_cache.system.records import result
 
 _FEWEST_CLIPS_TO_CENTRE = 3
 
@@ -31,12 +34,54 @@ def evaluate_run(
     exclude_missing: bool = False,
 ) -> Results:
     """Score a run again. Scoring all its views' test clips also brings its record up to date."""
+    return _scored(run, workspace, compute, views, part, cache, exclude_missing)[0]
+
+
+@result
+class Fusion:
+    test: Results
+    """Each view by itself."""
+    fused: Fused
+
+
+def fused_results(
+    run: PathLike,
+    workspace: PathLike | None = None,
+    compute: Compute | None = None,
+    *,
+    views: Sequence[str] = (),
+    part: str = "test",
+    cache: str | None = None,
+    exclude_missing: bool = False,
+) -> Fusion:
+    """`evaluate_run`, and the same clips scored with the cameras of each event joined."""
+    found = load_run(run, workspace)
+    if not load_manifest(run_workspace(found, workspace)).table["event"].drop_null():
+        raise UserError(
+            "--fuse joins the clips of each event, and the manifest names none. Add a column `event` with one name "
+            "for a moment on several cameras, and import it again."
+        )
+    results, predictions = _scored(found, workspace, compute, views, part, cache, exclude_missing)
+    return Fusion(results, fused_scores(predictions(), found.classes))
+
+
+def _scored(
+    run: PathLike,
+    workspace: PathLike | None,
+    compute: Compute | None,
+    views: Sequence[str],
+    part: str,
+    cache: str | None,
+    exclude_missing: bool,
+) -> tuple[Results, Callable[[], pa.Table]]:
+    """The results, and what gives the predictions that they are of."""
     if part not in PARTS:
         raise UserError(f"There is no part {part!r}. Give one of: {', '.join(PARTS)}.")
     found, compute = load_run(run, workspace), compute or Compute()
     present, views = Present(run_workspace(found, workspace)), [views] if isinstance(views, str) else views
     if found.cache_identity is None and found.status == "done":
-        return _from_predictions(found, present, views, part)
+        results, saved = _from_predictions(found, present, views, part)
+        return results, lambda: saved
 
     # Here, so that saved predictions are scored without PyTorch.
     from tmask_cache.predict.model import load_model
@@ -53,9 +98,10 @@ def evaluate_run(
         (found,) = score_runs([found], [model], data, clips, budget)
         if found.test is None:
             raise UserError(f"The run {found.name} gives logits that are not finite. It is now marked as diverged.")
-        return found.test
+        return found.test, lambda: part_of(found.predictions(), part)
     (outputs,) = apply_models(found, [model], data, clips.clips, budget)
-    return tested_on(data, clips).results(found, predictions_table(clips.clips, outputs))
+    predictions = predictions_table(clips.clips, outputs)
+    return tested_on(data, clips).results(found, predictions), lambda: predictions
 
 
 def centred_results(run: PathLike, workspace: PathLike | None = None) -> Results:
@@ -83,7 +129,7 @@ def centred_results(run: PathLike, workspace: PathLike | None = None) -> Results
     )
 
 
-def _from_predictions(run: Run, present: Present, typed_views: Sequence[str], part: str) -> Results:
+def _from_predictions(run: Run, present: Present, typed_views: Sequence[str], part: str) -> tuple[Results, pa.Table]:
     """A run that was made from another model's outputs has no probe to apply, so its saved logits are scored."""
     present.require(run)
     saved = part_of(run.predictions(), part) if run.test or run.validation else None
@@ -97,4 +143,5 @@ def _from_predictions(run: Run, present: Present, typed_views: Sequence[str], pa
     tested = Tested.like(run) if part == "test" else Tested(None, {}, {}, [])
     if typed_views:
         tested = replace(tested, skipped_views=[view for view in asked if view not in held])
-    return tested.results(run, saved.filter(pc.is_in(saved["view"], pa.array(asked))))
+    saved = saved.filter(pc.is_in(saved["view"], pa.array(asked)))
+    return tested.results(run, saved), saved

@@ -3,10 +3,11 @@
 import fcntl
 import gc
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -16,6 +17,9 @@ from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.store import earlier_manifest
 from tmask_cache.runs.current import Present
+from tmask_cache.runs.differences import differing
+from tmask_cache.runs.metrics import Scores
+from tmask_cache.runs.predictions import Results
 from tmask_cache.runs.record import LOCK, RECORD, Run, read_run
 from tmask_cache.runs.thresholds import read_threshold, threshold_paths
 from tmask_cache.system.files import PathLike
@@ -23,6 +27,7 @@ from tmask_cache.system.records import result
 from tmask_cache.workspace import Workspace
 
 StoredKind = Literal["cache", "run", "threshold", "leftover"]
+ORDERS = ("cross-view", "trained-view", "validation", "settings")
 TRASH = ".removing"
 """Whatever `remove` takes is first moved in here, in one step. Nothing else looks inside it."""
 
@@ -77,6 +82,53 @@ def list_stored(workspace: PathLike | None = None) -> list[Stored]:
         *map(_threshold, threshold_paths(workspace)),
         *(_stored("leftover", path, "half removed", "left by a removal that was interrupted") for path in leftovers),
     ]
+
+
+@result
+class ListedRun:
+    """It serves wherever a run is taken."""
+
+    name: str
+    run: Path
+    status: str
+    problem: str | None
+    bytes: int
+    settings: dict[str, Any]
+    differing: dict[str, str]
+    """The probe, and the settings in which the listed runs differ, in words."""
+    validation: Scores | None
+    test: Results | None
+    """None for an outdated run too."""
+
+    def __fspath__(self) -> str:
+        return str(self.run)
+
+
+def list_runs(workspace: PathLike | None = None, *, sort: str = ORDERS[0]) -> list[ListedRun]:
+    """The runs with their scores: the best balanced accuracy first, or in the order of their settings."""
+    if sort not in ORDERS:
+        raise UserError(f"Runs cannot be sorted by {sort!r}. Give one of: {', '.join(ORDERS)}.")
+    workspace, listed = Workspace(workspace), []
+    states = run_states(workspace, earlier_manifest(workspace))
+    cells = iter(differing([[state.run.settings] for state in states if state.run]))
+    for state in states:
+        stored, run = _run(state), state.run
+        described = (run.settings, next(cells)) if run else ({}, {})
+        scores = (run.validation, run.test) if run and not state.problem else (None, None)
+        listed.append(
+            ListedRun(stored.name, stored.path, stored.status, stored.problem, stored.bytes, *described, *scores)
+        )
+    return sorted(listed, key=lambda run: _place(run, sort))
+
+
+def _place(run: ListedRun, sort: str) -> tuple[Any, ...]:
+    """Ties go by the other scores, then by the settings, with 2 before 10."""
+    means = (getattr(run.test, name, None) for name in ("cross_view", "trained_view"))
+    scores = dict(zip(ORDERS, (*means, run.validation), strict=False))
+    deciding = [scores[sort], *scores.values()] if sort in scores else []
+    words = [re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", cell) for cell in run.differing.values()]
+    settings = [[float(part) if number % 2 else part for number, part in enumerate(cell)] for cell in words]
+    return not run.settings, [-one.balanced if one else 1 for one in deciding], settings, run.name
 
 
 def _cache(path: Path) -> Stored:

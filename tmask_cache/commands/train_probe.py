@@ -14,7 +14,11 @@ from tmask_cache.workspace import Workspace
 
 
 def train_probe(
-    settings: ProbeSettings | None = None, workspace: PathLike | None = None, compute: Compute | None = None
+    settings: ProbeSettings | None = None,
+    workspace: PathLike | None = None,
+    compute: Compute | None = None,
+    *,
+    tensorboard: bool = False,
 ) -> Run:
     """Train one probe from the cache and score it. A finished run is reused, and an interrupted one resumes."""
     settings, compute = settings or ProbeSettings(), compute or Compute()
@@ -33,4 +37,4 @@ def train_probe(
         log.info(f"The mask {settings.mask} takes no threshold, so --tau and --delta have no effect.")
     if plan.threshold:
         log.info(f"tau {plan.tau:.4f} = mode {plan.threshold.mode:.4f} + delta {plan.identity.delta:g}")
-    return execute_one(plan, device, compute.memory_gb)
+    return execute_one(plan, device, compute.memory_gb, tensorboard)

@@ -12,10 +12,14 @@ from tmask_cache.workspace import Workspace
 
 
 def finetune_network(
-    settings: FinetuneSettings | None = None, workspace: PathLike | None = None, compute: Compute | None = None
+    settings: FinetuneSettings | None = None,
+    workspace: PathLike | None = None,
+    compute: Compute | None = None,
+    *,
+    tensorboard: bool = False,
 ) -> Run:
     """Train one network from the pixel cache and score it. A finished run is reused, and an interrupted one resumes."""
     settings, compute = settings or FinetuneSettings(), compute or Compute()
     device = choose_device(compute.device)
     plan = NetworkPlanner(Planner(Workspace(workspace), device)).plan(settings, keep_weights=True)
-    return execute_one(plan, device, compute.memory_gb)
+    return execute_one(plan, device, compute.memory_gb, tensorboard)

@@ -28,14 +28,19 @@ def choose_on_validation(runs: Iterable[Run], across_layers: bool = False) -> li
     """
     methods: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        method = run.identity.method(*TUNED, "seed") | {"test_view": run.identity.test_view}
-        if across_layers and run.cache_identity:
-            method["cache"] = Identity(**run.cache_identity).at_any_layer
-        methods[digest(method)][digest([run.cache_fingerprint, *map(run.settings.get, TUNED)])].append(run)
+        methods[rivalry(run, across_layers)][digest([run.cache_fingerprint, *map(run.settings.get, TUNED)])].append(run)
     chosen = []
     for by_values in methods.values():
         chosen += _best([tried for tried in by_values.values() if all(run.status == "done" for run in tried)])
     return chosen
+
+
+def rivalry(run: Run, across_layers: bool, *without: str) -> str:
+    """Equal for runs that differ only in their seed, in tuned values and in the named settings."""
+    method = run.identity.method(*TUNED, "seed", *without) | {"test_view": run.identity.test_view}
+    if across_layers and run.cache_identity:
+        method["cache"] = Identity(**run.cache_identity).at_any_layer
+    return digest(method)
 
 
 def _best(candidates: list[list[Run]]) -> list[Run]:

@@ -172,6 +172,11 @@ class Run(Record):
         with self.reading(PREDICTIONS) as path:
             return pq.ParquetFile(path, page_checksum_verification=True).read(columns)
 
+    def curve(self) -> list[dict[str, Any]]:
+        """By `epoch`, from 1: `train_loss`, and with validation clips `val_loss`, `val_balanced` and `val_top1`."""
+        with self.reading(CURVE) as path:
+            return pyarrow.csv.read_csv(path, convert_options=pyarrow.csv.ConvertOptions(null_values=[])).to_pylist()
+
     def mask_frequency(self) -> dict[str, np.ndarray]:
         """By view: how often each patch of the test clips was masked, [patches]. Empty for a run without a mask."""
         if self.test is None or not (MASKS in self.checksums or (self.folder / MASKS).exists()):

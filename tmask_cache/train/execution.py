@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from tmask_cache.errors import DamagedFile, UserError
+from tmask_cache.runs.differences import captions
 from tmask_cache.runs.record import CHECKPOINT, CURVE, LOCK, RECORD, WEIGHTS, Run, read_run, versions, write_curve
 from tmask_cache.system.files import clear_partials
 from tmask_cache.system.memory import Budget
@@ -17,14 +18,22 @@ from tmask_cache.system.progress import log
 from tmask_cache.system.tensors import save_tensors
 from tmask_cache.train.learner import Learner
 from tmask_cache.train.plan import Plan
+from tmask_cache.train.tensorboard import live_boards, open_boards
 from tmask_cache.train.trainer import Trainer
 
 
 def execute(
-    plans: Sequence[Plan], device: torch.device, memory_gb: float | None, worker: int = 0, workers: int = 1
+    plans: Sequence[Plan],
+    device: torch.device,
+    memory_gb: float | None,
+    worker: int = 0,
+    workers: int = 1,
+    tensorboard: bool = False,
 ) -> list[Run]:
     """Any number of processes may execute the same plans at once. Each run is trained by whichever locks it first."""
     distinct = list({plan.folder: plan for plan in plans}.values())
+    named = captions({plan.folder: plan.identity for plan in distinct})
+    begun, total = 0, sum(not plan.finished() for plan in distinct)
     for stage in ([plan for plan in distinct if not plan.base], [plan for plan in distinct if plan.base]):
         while pending := [plan for plan in possible(stage) if not plan.finished()]:
             pieces = share_out(pending, workers)
@@ -33,7 +42,10 @@ def execute(
                 for group in _fitting(piece, Budget.measure(device, memory_gb)):
                     with contextlib.ExitStack() as locks:
                         if locked := [plan for plan in group if _lock(plan, locks) and not plan.finished()]:
-                            _complete(locked, device, memory_gb)
+                            for number, plan in enumerate(locked if len(distinct) > 1 else (), begun + 1):
+                                log.info(f"Run {number:,} of {total:,}: {named[plan.folder]}")
+                            begun += len(locked)
+                            _complete(locked, device, memory_gb, tensorboard)
             if waiting := next((plan for plan in pending if not plan.finished()), None):
                 log.info(f"Waiting for another process, which is training {waiting.folder.name}.")
                 with FileLock(waiting.folder / LOCK):
@@ -41,11 +53,13 @@ def execute(
     return [read_run(plan.folder) for plan in possible(plans)]
 
 
-def execute_one(plan: Plan, device: torch.device, memory_gb: float | None) -> Run:
+def execute_one(plan: Plan, device: torch.device, memory_gb: float | None, tensorboard: bool = False) -> Run:
     """For a command that makes one run, and fails if that is of no use."""
     if plan.finished():
         log.info(f"{plan.folder.name} has these settings and is finished. Reusing it.")
-    (run,) = execute([plan], device, memory_gb)
+    if tensorboard:
+        open_boards([plan])
+    (run,) = execute([plan], device, memory_gb, tensorboard=tensorboard)
     if damage := run.damage():
         raise DamagedFile(damage[0])
     if run.status == "diverged":
@@ -96,16 +110,16 @@ def _lock(plan: Plan, locks: contextlib.ExitStack) -> bool:
     return True
 
 
-def _complete(plans: list[Plan], device: torch.device, memory_gb: float | None) -> None:
+def _complete(plans: list[Plan], device: torch.device, memory_gb: float | None, tensorboard: bool) -> None:
     if untrained := [plan for plan in plans if not plan.trained()]:
-        _train(untrained, Budget.measure(device, memory_gb))
+        _train(untrained, Budget.measure(device, memory_gb), tensorboard)
     for plan in plans:
         (plan.folder / CHECKPOINT).unlink(missing_ok=True)
     if runs := [run for plan in plans if (run := read_run(plan.folder)).status == "done"]:
         plans[0].score(runs, Budget.measure(device, memory_gb))
 
 
-def _train(plans: list[Plan], budget: Budget) -> None:
+def _train(plans: list[Plan], budget: Budget, tensorboard: bool) -> None:
     """Leaves each run with its weights and a record that has no scores yet."""
     for record in (path for plan in plans if (path := plan.folder / RECORD).exists()):
         log.info(f"{record} is damaged or its base has changed, so that run is trained again.")
@@ -117,7 +131,10 @@ def _train(plans: list[Plan], budget: Budget) -> None:
         learners[-1].seconds += loading
     if lesson.validation is None:
         log.info("There are no validation clips, so the last epoch is kept.")
-    Trainer(learners, lesson, device).fit(f"{len(plans)} probes" if len(plans) > 1 else plans[0].folder.name)
+    what = plans[0].folder.name + f" and {len(plans) - 1:,} more" * (len(plans) > 1)
+    folders = dict(zip(learners, (plan.folder for plan in plans), strict=True))
+    with live_boards(folders if tensorboard else {}) as after_epoch:
+        Trainer(learners, lesson, device).fit(what, after_epoch)
 
     for plan, learner in zip(plans, learners, strict=True):
         run, weights, written = plan.record(learner)

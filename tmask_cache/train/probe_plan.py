@@ -14,6 +14,7 @@ from tmask_cache.probes.catalogue import build_probe, probe_class
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import Run
 from tmask_cache.runs.thresholds import Threshold
+from tmask_cache.system.files import digest
 from tmask_cache.system.hardware import DTYPES
 from tmask_cache.system.memory import Budget
 from tmask_cache.tmask.rules import Mask
@@ -28,6 +29,7 @@ from tmask_cache.train.trainer import Lesson
 _CLIPS_FOR_RMS = 4
 # Weak, since clips that stay alive keep their cache from being removed.
 _SHAPES: WeakKeyDictionary[CachedClips, Shape] = WeakKeyDictionary()
+_BYTES: dict[tuple[str, Shape], int] = {}
 
 
 class ProbePlan(CachePlan):
@@ -56,7 +58,11 @@ class ProbePlan(CachePlan):
         return Model(probe, Mask.of(s.mask, s.mask_option, self.tau), s.train_queries, s.seed, s.precision)
 
     def model_bytes(self) -> int:
-        return weight_bytes(self.model())
+        """The runs of a sweep have few sizes, and building a probe draws all its weights."""
+        kind = digest([self.identity.probe, self._code, self.identity.probe_option]), self._shape
+        if kind not in _BYTES:
+            _BYTES[kind] = weight_bytes(self.model())
+        return _BYTES[kind]
 
     def prepare(self, plans: Sequence[Self], budget: Budget) -> tuple[list[Model], Lesson]:
         data, s, models = self.data, self.identity, [plan.model() for plan in plans]

@@ -107,7 +107,7 @@ class Trainer:
         self._active: Sequence[Learner] = ()
         self._teams: list[_Team] = []
 
-    def fit(self, what: str) -> None:
+    def fit(self, what: str, after_epoch: Callable[[Learner], None] = lambda learner: None) -> None:
         """Train to the last epoch, and leave each model with its best epoch's weights."""
         lesson, epochs = self._lesson, self._recipe.epochs
         first = min(len(learner.curve) for learner in self._learners)
@@ -126,6 +126,7 @@ class Trainer:
                 for learner in active:
                     logits = outputs[learner.model].logits if outputs else None
                     learner.end_epoch(entries[learner], logits, lesson.validation_labels)
+                    after_epoch(learner)
                 if (began := time.monotonic()) >= due:
                     for learner in active:
                         learner.save_checkpoint()

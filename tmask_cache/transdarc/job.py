@@ -39,6 +39,7 @@ def calibrate_run(
     split: int | None = None,
     train_view: Sequence[str] = (),
     cache: str | None = None,
+    tensorboard: bool = False,
 ) -> Run:
     """Train TransDARC's head on a run's clip embeddings, and score it. A finished run is reused.
 
@@ -64,7 +65,7 @@ def calibrate_run(
         data = start.plan.data
         command = f"{data.extract_command(data.train_views)} --part train --augment 1" + " --flip" * settings.flip
         log.info(f"The augmented branch is off. It needs variants, as from `{command}`.")
-    calibrated = execute_one(plan, device, compute.memory_gb)
+    calibrated = execute_one(plan, device, compute.memory_gb, tensorboard)
     if settings.mine_every and (calibrated.best_epoch or 0) < settings.mine_every:
         log.info(
             f"Mining had no effect on this head: epoch {calibrated.best_epoch} was kept, and the first pass over hard "

@@ -1,7 +1,9 @@
 """A trained probe or network as what TransDARC starts from."""
 
 import contextlib
+import functools
 import hashlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +30,13 @@ def cached_variants(data: CachedClips, flip: bool) -> int:
     return count
 
 
+@functools.lru_cache(maxsize=2**14)
+def _weights_digest(folder: Path, *stamp: int) -> str:
+    """Read again only when the file's stamp changes, since every calibration of a run asks many times."""
+    with read_run(folder).reading(WEIGHTS) as path:
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
 class ProbeBase:
     """Its run has the validation and test embeddings, and keeps the training ones once they are computed."""
 
@@ -42,8 +51,11 @@ class ProbeBase:
 
     @property
     def digest(self) -> str:
-        with self.run.reading(WEIGHTS) as path:
-            return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        try:
+            stat = (self.plan.folder / WEIGHTS).stat()
+        except OSError:
+            return _weights_digest.__wrapped__(self.plan.folder)  # It names the remedy.
+        return _weights_digest(self.plan.folder, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
     def weights(self) -> dict[str, Tensor]:
         return {name: value for name, value in load_weights(self.run).items() if not name.startswith("classifier.")}

@@ -86,8 +86,6 @@ def test_open_clip_gives_normalised_patches_of_any_layer(tmp_path, settings, not
     ("class_name", "settings", "size", "message"),
     [
         ("Siglip2Model", {}, 32, "NaFlex.*siglip2-base"),
-        ("VJEPA2Model", {"pred_hidden_size": 32, "pred_num_attention_heads": 2}, 32, "several frames at once"),
-        ("VideoMAEModel", {}, 32, "several frames at once"),
         ("XCLIPModel", {}, 32, "several frames at once"),
         ("Aimv2VisionModel", {}, 48, "made for --image-size 32"),
         ("Data2VecVisionModel", {}, 32, "lack pooler.layernorm"),

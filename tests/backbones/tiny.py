@@ -13,6 +13,7 @@ CPU, SIZE = torch.device("cpu"), 32
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.25, 0.3]
 TEXT = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
 VISION = TEXT | {"image_size": SIZE, "patch_size": 8}
+DECODER = {f"decoder_{name}": value for name, value in TEXT.items()}
 
 
 def scrambled(model):
@@ -36,6 +37,16 @@ def from_transformers(folder, class_name, **settings):
         model = kind(kind.config_class(**VISION | settings))
     scrambled(model).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    return model
+
+
+def vjepa2(folder, **settings):
+    predictor = {"pred_hidden_size": 32, "pred_num_attention_heads": 2, "pred_num_hidden_layers": 1}
+    model = from_transformers(folder, "VJEPA2Model", **{"crop_size": SIZE, "mlp_ratio": 1} | predictor | settings)
+    with torch.no_grad():  # Positions count only where attention is sharp.
+        for name, weight in model.named_parameters():
+            weight *= 5 if name.endswith(("query.weight", "key.weight", "value.weight")) else 1
+    model.save_pretrained(folder)
     return model
 
 

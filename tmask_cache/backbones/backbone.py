@@ -1,4 +1,4 @@
-"""A loaded image model, whichever library it comes from."""
+"""A loaded image or video model, whichever library it comes from."""
 
 import contextlib
 import functools
@@ -66,6 +66,8 @@ class Backbone:
     architecture: str
     """What decides the output besides the weights."""
     standard: Standard | None
+    tubelet: int | None = None
+    """Of a video model: the frames in each time step. Its images are windows [windows, frames, 3, height, width]."""
 
     @property
     def blocks(self) -> int:
@@ -101,12 +103,14 @@ class Backbone:
             preprocessing=PREPROCESSING_VERSION,
             patches=grid_side(self.name, self.patch_size, encoding.image_size) ** 2,
             dim=self.dim,
+            by_window=self.tubelet is not None,
+            tubelet=self.tubelet or 1,
         )
 
     def run(self, images: Tensor, blocks: Sequence[int]) -> list[Tensor]:
         """These blocks' tokens after the final LayerNorm: any CLS and registers, then patches.
 
-        One pass of the library, which stops after the deepest.
+        A video model's patches come step by step. One pass of the library, which stops after the deepest.
         """
         found: dict[int, Tensor] = {}
 

@@ -1,4 +1,4 @@
-"""Frozen image models by name."""
+"""Frozen models by name."""
 
 import shlex
 from pathlib import Path
@@ -19,6 +19,7 @@ NAMED = {
     **{f"dinov3-{size}": f"hf:facebook/dinov3-vit{size[0]}16-pretrain-lvd1689m" for size in _SIZES},
     "clip-vit-b16": "open_clip:hf-hub:timm/vit_base_patch16_clip_224.openai",
     "siglip2-base": "hf:google/siglip2-base-patch16-224",
+    "vjepa2-large": "hf:facebook/vjepa2-vitl-fpc64-256",
 }
 _LOADERS = {"hf": from_transformers, "open_clip": from_open_clip}
 

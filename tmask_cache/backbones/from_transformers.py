@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tmask_cache.backbones.backbone import Backbone, BlockWeights, Standard, affine, grid_side, perceptron, tokens_of
 from tmask_cache.backbones.products import Activation
 from tmask_cache.backbones.proof import REQUIREMENT
+from tmask_cache.backbones.video_models import VIDEO_MODELS
 from tmask_cache.errors import UserError, some
 
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -20,15 +21,20 @@ _ACTIVATIONS: dict[str, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gel
 
 
 def from_transformers(name: str, source: str, image_size: int) -> Backbone:
-    model, config = _vision_tower(name, source)
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    whole_config = transformers.AutoConfig.from_pretrained(source)
+    if whole_config.model_type in VIDEO_MODELS:
+        return _video_model(name, source, whole_config, image_size)
+    model, config = _vision_tower(name, source, whole_config)
     side = grid_side(name, config.patch_size, image_size)
     stacks = (part for part in model.modules() if isinstance(part, nn.ModuleList))
     layers = next((stack for stack in stacks if len(stack) == config.num_hidden_layers), None)
     if not layers:
         raise UserError(f"{name} has no single stack of blocks. {REQUIREMENT}")
-    described = [
-        getattr(config, key, "") for key in ("model_type", "num_attention_heads", "hidden_act", "layer_norm_eps")
-    ]
+    described = _described(config)
     options = {key: True for key in ("interpolate_pos_encoding",) if key in inspect.signature(model.forward).parameters}
 
     def forward(images: Tensor) -> Any:
@@ -71,13 +77,46 @@ def from_transformers(name: str, source: str, image_size: int) -> Backbone:
     )
 
 
-def _vision_tower(name: str, source: str) -> tuple[Any, Any]:
+def _described(config: Any) -> list[Any]:
+    return [getattr(config, key, "") for key in ("model_type", "num_attention_heads", "hidden_act", "layer_norm_eps")]
+
+
+def _video_model(name: str, source: str, config: Any, image_size: int) -> Backbone:
+    import transformers
+
+    def load(class_name: str, *used: str) -> Any:
+        model, loading = getattr(transformers, class_name).from_pretrained(
+            source, config=config, dtype=torch.float32, output_loading_info=True
+        )
+        # Releases of the library differ in what they call VideoMAE's biases, and some drop the checkpoint's.
+        if absent := sorted(key for key in loading["missing_keys"] if key.startswith(used)):
+            raise UserError(
+                f"The weights of {name} lack {some(absent, 3)}, which would be random. Download them again, and "
+                "upgrade transformers."
+            )
+        return model.eval().requires_grad_(False)
+
+    if not all(isinstance(size, int) for size in (config.patch_size, getattr(config, "image_size", 0))):
+        raise UserError(f"{name} has sizes that are not single numbers. {REQUIREMENT}")
+    grid_side(name, config.patch_size, image_size)
+    # No weight holds the grid of VideoMAE's positions.
+    described = _described(config) + ([config.image_size] if config.model_type == "videomae" else [])
+    return Backbone(
+        name,
+        *VIDEO_MODELS[config.model_type](load, config, image_size),
+        config.patch_size,
+        config.hidden_size,
+        *_normalisation(name, source, config.model_type),
+        " ".join(map(str, described)),
+        standard=None,
+        tubelet=config.tubelet_size,
+    )
+
+
+def _vision_tower(name: str, source: str, whole_config: Any) -> tuple[Any, Any]:
     """The model and its configuration."""
     import transformers
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    whole_config = transformers.AutoConfig.from_pretrained(source)
     config = getattr(whole_config, "vision_config", whole_config)
     if any(hasattr(config, key) for key in ("num_frames", "tubelet_size")):
         raise UserError(f"{name} is a {config.model_type} model, which encodes several frames at once. {REQUIREMENT}")
@@ -130,16 +169,19 @@ def _same(tokens: Tensor, other: Any) -> bool:
 
 
 def _normalisation(name: str, source: str, model_type: str) -> tuple[list[float], list[float]]:
-    from transformers import ImageProcessingMixin
+    import transformers
 
     described: dict[str, Any] = {}
     with contextlib.suppress(OSError):
-        described, _ = ImageProcessingMixin.get_image_processor_dict(source)
+        if model_type in VIDEO_MODELS:
+            described, _ = transformers.BaseVideoProcessor.get_video_processor_dict(source)
+        else:
+            described, _ = transformers.ImageProcessingMixin.get_image_processor_dict(source)
     if described.get("do_normalize") is False:
         return [0.0] * 3, [1.0] * 3
     if described.get("image_mean") and described.get("image_std"):
         return described["image_mean"], described["image_std"]
-    if model_type.startswith("dinov2"):
+    if model_type.startswith("dinov2") or model_type in VIDEO_MODELS:
         return _IMAGENET
     raise UserError(
         f"{name} has no preprocessor_config.json or processor_config.json with image_mean and image_std. "

@@ -1,7 +1,7 @@
 """What makes tokens interchangeable. Tokens of different identities never share a cache."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -35,10 +35,16 @@ class Identity:
     grey_ranges: dict[str, list[int]] | None = None
     """By view: the 16-bit values that become black and white. They are part of each video's id, and not of the
     fingerprint. None in a cache of format 1, which used the whole range."""
+    by_window: bool = False
+    """Whether the backbone encodes a window of frames at once. A row is then one time step of one window."""
+    tubelet: int = 1
+    """Frames in a time step."""
 
     @property
     def fingerprint(self) -> str:
-        deciding = {name: value for name, value in asdict(self).items() if name not in ("blocks", "grey_ranges")}
+        # A field that came later is left out while it has its earlier value.
+        idle = {"blocks", "grey_ranges"} | {f.name for f in fields(self) if getattr(self, f.name) == f.default}
+        deciding = {name: value for name, value in asdict(self).items() if name not in idle}
         return digest(deciding | {"backbone": None})
 
     @property

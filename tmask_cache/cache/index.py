@@ -1,4 +1,9 @@
-"""From frames to rows. A key is (video id, augmentation variant, frame number), and keys come as int64 [n, 3]."""
+"""From frames to rows. A key is (video id, augmentation variant, frame number), and keys come as int64 [n, 3].
+
+A video backbone's row is a time step of a window. `window_keys` gives it a key of the same form.
+"""
+
+import hashlib
 
 import numpy as np
 
@@ -6,9 +11,25 @@ from tmask_cache.cache.layout import REPAIR, Layout
 from tmask_cache.cache.shards import Damage
 from tmask_cache.errors import CacheError
 
+STEP_BITS = 9
+"""Of a time step's variant, the lowest bits are its number in the window. The next says if the window is augmented."""
+
 
 def make_keys(videos: np.ndarray | int, variants: np.ndarray | int, frames: np.ndarray) -> np.ndarray:
     return np.stack(np.broadcast_arrays(videos, variants, frames), axis=-1).astype(np.int64, copy=False)
+
+
+def window_keys(frames: np.ndarray, tubelet: int) -> np.ndarray:
+    """From the keys of windows' frames [windows, frames, 3] to those of their time steps [windows, steps, 3].
+
+    A step goes by its first frame. Its variant begins with a hash of all the window's frames, since its tokens depend
+    on them all.
+    """
+    described = np.ascontiguousarray(frames, "<i8")
+    hashes = np.array([int.from_bytes(hashlib.sha256(window).digest()[:7]) >> 3 for window in described], np.int64)
+    names = (hashes << 1 | (frames[:, 0, 1] != 0)) << STEP_BITS
+    firsts = frames[:, ::tubelet]
+    return make_keys(firsts[..., 0], names[:, None] + np.arange(firsts.shape[1]), firsts[..., 2])
 
 
 class KeyLookup:

@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 
 from tmask_cache.cache.identity import Identity
-from tmask_cache.cache.index import Index, make_keys
+from tmask_cache.cache.index import STEP_BITS, Index, make_keys, window_keys
 from tmask_cache.cache.layout import REPAIR, Layout
 from tmask_cache.cache.settings import PIXELS, Encoding
 from tmask_cache.cache.shards import Damage, RowArray
@@ -70,22 +70,53 @@ class TokenCache:
 
     def frames(self, video: str, variant: int = 0) -> np.ndarray:
         """The source frame numbers that the cache holds of a video, ascending."""
+        if self.identity.by_window:
+            raise CacheError(
+                f"The cache {self.path.name} holds windows, not single frames. Give `tokens` the frames of a window, "
+                "or read the clips with `ClipDataset`."
+            )
         found = self._video(video)
         self.index.refuse_damage(f"The frames of {video} cannot be listed")
         every = np.arange(len(found.microseconds))
         return every[self.index.rows(make_keys(found.id, variant, every)) >= 0]
+
+    def plain_rows(self, video: str) -> np.ndarray:
+        """The rows of a video without its variants: by frame, or else window by window."""
+        if not self.identity.by_window:
+            return self.rows(video, self.frames(video))
+        self.index.refuse_damage(f"The windows of {video} cannot be listed")
+        rows, videos = self._plain_steps
+        found = self._video(video).id
+        return rows[np.searchsorted(videos, found) : np.searchsorted(videos, found, "right")]
+
+    @cached_property
+    def _plain_steps(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their rows by video, window's first frame and step, and the video of each. A window's rows lie together."""
+        entries = self.index.entries
+        rows = self.index.used[entries[self.index.used, 1] >> STEP_BITS & 1 == 0]
+        rows = rows[np.lexsort((entries[rows - self.steps(rows), 2], entries[rows, 0]))]
+        return rows, entries[rows, 0]
+
+    def steps(self, rows: np.ndarray) -> np.ndarray:
+        """Of a video backbone's rows: each one's number in its window."""
+        return self.index.entries[rows, 1] % 2**STEP_BITS
 
     def seconds(self, video: str, frames: Sequence[int] | np.ndarray) -> np.ndarray:
         """When each frame is shown, from the video's start."""
         return self._video(video).microseconds[np.asarray(frames, np.int64)] / 1e6
 
     def tokens(self, video: str, frames: Sequence[int] | np.ndarray, variant: int = 0) -> np.ndarray:
-        """float32 patch tokens [frames, patches, dim] of the given source frames."""
+        """float32 patch tokens [frames, patches, dim] of the given source frames.
+
+        For a video backbone, give all the frames of one cached window. The first axis is then its time steps.
+        """
+        return self.tokens_in(self.rows(video, frames, variant))
+
+    def tokens_in(self, rows: np.ndarray) -> np.ndarray:
         import torch
 
         from tmask_cache.cache.quantise import dequantise
 
-        rows = self.rows(video, frames, variant)
         scale = torch.from_numpy(self.read("scale", rows)) if "scale" in self.layout.arrays else None
         return dequantise(torch.from_numpy(self.read("tokens", rows)), scale).numpy()
 
@@ -105,7 +136,14 @@ class TokenCache:
         if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
             raise CacheError(f"Frames of {video} must be a list of whole numbers, not {frames!r}.")
         found = self._video(video)
-        rows = self.index.rows(make_keys(found.id, variant, numbers.astype(np.int64)))
+        keys = make_keys(found.id, variant, numbers.astype(np.int64))
+        if self.identity.by_window and len(keys):
+            if ((rows := self.index.rows(window_keys(keys[None], self.identity.tubelet)[0])) >= 0).all():
+                return rows
+            absent = f"The cache {self.path.name} has no window of the frames {some(numbers)} of {video}"
+            self.index.refuse_damage(absent)
+            raise CacheError(f"{absent}. Give all the frames of one, or extract with a sampling that has this window.")
+        rows = self.index.rows(keys)
         if (rows < 0).any():
             absent = f"Frames {some(numbers[rows < 0])} of {video} are not in the cache {self.path.name}"
             self.index.refuse_damage(absent)

@@ -17,7 +17,8 @@ class Encoding(Settings):
     backbone: str = Field(
         default="dinov2-base",
         description="dinov2-small, -base or -large (add -reg for registers), dinov3-small, -base or -large, "
-        "siglip2-base, clip-vit-b16, hf:ID, open_clip:NAME:PRETRAINED or a folder. pixels keeps the resized frames.",
+        "siglip2-base, clip-vit-b16, vjepa2-large, hf:ID, open_clip:NAME:PRETRAINED or a folder. "
+        "pixels keeps the resized frames.",
     )
     layer: int | None = Field(default=None, ge=1, description="Stop after this block, from 1. Default: the last.")
     image_size: int = Field(default=224, ge=14, le=MAX_IMAGE_SIZE, description="Side of the model's input, in pixels.")

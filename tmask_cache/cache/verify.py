@@ -39,7 +39,7 @@ def verify_cache(path: Path, repair: bool = False) -> tuple[int, list[str]]:
         for shard, (ids, damage) in zip(finished, pool.map(lambda s: _check(layout, s), finished), strict=True):
             advance(1)
             if not damage:
-                frames += len(ids)
+                frames += len(ids) * layout.identity.tubelet
                 continue
             names = videos.names_of(ids) if videos else []
             faults += [fault + (f" (frames of {some(names, 3)})" if names else "") for fault in damage]

@@ -21,14 +21,16 @@ class Piece:
 
 
 class Writers:
-    """`wanted` [caches, keys] says which cache is to hold which key."""
+    """`wanted` [caches, keys] says which cache is to hold which key. Each run of `together` keys goes in one shard."""
 
-    def __init__(self, paths: Sequence[Path], keys: np.ndarray, wanted: np.ndarray | None = None) -> None:
+    def __init__(
+        self, paths: Sequence[Path], keys: np.ndarray, wanted: np.ndarray | None = None, together: int = 1
+    ) -> None:
         self._keys = keys
         writers = [Writer(path, keys, None if wanted is None else wanted[place]) for place, path in enumerate(paths)]
         # Every process takes the caches' locks in this order, so no two can wait for each other.
         self._writers = sorted(writers, key=lambda writer: writer.layout.identity.fingerprint)
-        self.piece_frames = min(writer.layout.shard_rows for writer in writers)
+        self.piece_frames = min(writer.layout.shard_rows for writer in writers) // together * together
 
     @property
     def done_by_others(self) -> int:

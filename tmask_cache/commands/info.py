@@ -181,8 +181,8 @@ def _cache_info(path: Path, clips: pa.Table | None) -> CacheInfo:
         ready = {sampling.options(): _counts(_ready(cache, clips, sampling)) for sampling in samplings}
     except CacheError as error:
         return CacheInfo(path.name, damage=str(error))
-    frames = len(cache.index.used)
-    return CacheInfo(path.name, cache.identity.summary(), frames, frames * cache.layout.frame_bytes, ready)
+    rows, identity = len(cache.index.used), cache.identity
+    return CacheInfo(path.name, identity.summary(), rows * identity.tubelet, rows * cache.layout.frame_bytes, ready)
 
 
 def _ready(cache: TokenCache, clips: pa.Table, sampling: Sampling) -> pa.Table:

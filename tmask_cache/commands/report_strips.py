@@ -70,8 +70,9 @@ def _strip(manifest: Manifest, cache: TokenCache, run: Run, clip: dict) -> Strip
     if (rule_code(s.mask) or "") != codes(run)[1]:
         raise UserError(f"The code of the mask {s.mask} has changed since {run.name} was trained.")
     clips, _ = locate_clips(pa.Table.from_pylist([clip], SCHEMA), cache, Sampling(**s.given(Sampling)))
-    window = clips.pools.frames[clips.pools.test_windows()[0, 1] :][: clips.pools.window]
-    tokens, seeds = torch.from_numpy(cache.tokens(name, window))[None], window_seeds(s.seed, clips.videos, window[:1])
+    steps = clips.pools.sources[clips.pools.test_windows()[0, 1] :][: clips.pools.window]
+    tokens, window = torch.from_numpy(cache.tokens(name, steps.ravel()))[None], steps[:, 0]
+    seeds = window_seeds(s.seed, clips.videos, window[:1])
     keep = Mask(s.mask, s.mask_option, run.tau).keep(tokens, token_distances(tokens), seeds)[0].numpy()
     shown = np.unique(np.linspace(0, len(window) - 1, _FRAMES).round().astype(int))
     frames, places = np.unique(window[shown], return_inverse=True)

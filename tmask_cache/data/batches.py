@@ -66,7 +66,7 @@ class ClipSource:
         """Each clip has a random window of a random variant."""
         random, pools, count = np.random.default_rng([seed, epoch]), self.clips.pools, len(self.clips)
         order = random.permutation(count)
-        starts = pools.firsts + random.integers(pools.sizes - pools.window + 1)
+        starts = pools.firsts + pools.stride * random.integers((pools.sizes - pools.window) // pools.stride + 1)
         seeds = random.integers(2**32, size=count)
         starts += random.integers(len(self.clips.rows), size=count) * len(pools.frames)
         return Windows(order, starts[order], seeds)
@@ -94,6 +94,7 @@ class MeanBatches(ClipSource):
         starts = np.flatnonzero(
             (clip_of[: 1 - length] == clip_of[length - 1 :]) & (absent[:-length] == absent[length:])
         )
+        starts = starts[starts % clips.pools.stride == 0]
         if budget and budget.take(8 * len(starts) * cache.identity.dim):
             self._means, self.place = torch.empty(len(starts), 1, 2, cache.identity.dim, device=device), "in memory"
             self._slots = np.searchsorted(starts, np.arange(len(self._rows)))

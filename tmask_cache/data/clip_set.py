@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.cache.index import make_keys
+from tmask_cache.cache.index import make_keys, window_keys
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.manifest.clips import codes
 from tmask_cache.manifest.sampling import Pools, ranges, sample_clips, variant_numbers
@@ -67,12 +67,10 @@ class ClipSet:
         return np.bincount(clip, minlength=len(self)), np.bincount(clip[held], minlength=len(self))
 
     def with_variants(self, cache: TokenCache, count: int, flip: bool) -> "ClipSet":
-        rows, sizes = [self.rows[0]], self.pools.sizes
+        rows = [self.rows[0]]
         for number in range(1, count + 1):
             variants = variant_numbers(self.videos, self.starts, self.ends, number, flip)
-            rows.append(
-                cache.index.rows(make_keys(self.videos.repeat(sizes), variants.repeat(sizes), self.pools.frames))
-            )
+            rows.append(_rows(cache, self.pools, self.videos, variants))
         return replace(self, rows=np.stack(rows))
 
 
@@ -85,5 +83,14 @@ def locate_clips(clips: pa.Table, cache: TokenCache, sampling: Sampling) -> tupl
     videos = np.array([known[name].id for name in names], np.int64)
     for column, values in (("start_frame", spans.starts), ("end_frame", spans.ends)):
         clips = clips.set_column(clips.schema.get_field_index(column), column, pa.array(values))
-    rows = cache.index.rows(make_keys(videos.repeat(pools.sizes), 0, pools.frames))
+    pools = pools.by_window(cache.identity.tubelet) if cache.identity.by_window else pools
+    rows = _rows(cache, pools, videos, np.zeros_like(videos))
     return ClipSet(clips, videos, pools, rows[None], spans.trimmed), spans.faults
+
+
+def _rows(cache: TokenCache, pools: Pools, videos: np.ndarray, variants: np.ndarray) -> np.ndarray:
+    """The row of each position of the pools, given each clip's video and variant."""
+    keys = make_keys(videos.repeat(pools.sizes)[:, None], variants.repeat(pools.sizes)[:, None], pools.sources)
+    if cache.identity.by_window:
+        keys = window_keys(keys.reshape(-1, pools.window * cache.identity.tubelet, 3), cache.identity.tubelet)
+    return cache.index.rows(keys.reshape(-1, 3))

@@ -26,6 +26,7 @@ class ClipDataset(Dataset[tuple[Tensor, int]]):
 
     `views` defaults to the training views, and for `test` to all. `window` defaults to `random` for `train`, else to
     `middle`. Random windows come from PyTorch's generator, which a DataLoader seeds for each worker and epoch.
+    A video backbone has time steps in place of frames.
     """
 
     def __init__(
@@ -57,7 +58,8 @@ class ClipDataset(Dataset[tuple[Tensor, int]]):
         # Arrays and not lists: a forked worker that reads a list copies it, by touching its reference counts.
         videos = clips.table["video"].combine_chunks().dictionary_encode()
         self._names, self._videos = videos.dictionary.to_pylist(), videos.indices.to_numpy()
-        self._pool, self._starts, self._length = clips.pools.frames, clips.pools.test_windows(), clips.pools.window
+        self._pool, self._starts, self._length = clips.pools.sources, clips.pools.test_windows(), clips.pools.window
+        self._stride = clips.pools.stride
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -65,10 +67,10 @@ class ClipDataset(Dataset[tuple[Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         starts = self._starts[index].tolist()
         if self.window == "random":
-            start = int(torch.randint(starts[0], starts[-1] + 1, ()))
+            start = self._stride * int(torch.randint(starts[0] // self._stride, starts[-1] // self._stride + 1, ()))
         else:
             start = starts[_WINDOWS.index(self.window)]
-        tokens = self.cache.tokens(self._names[self._videos[index]], self._pool[start : start + self._length])
+        tokens = self.cache.tokens(self._names[self._videos[index]], self._pool[start : start + self._length].ravel())
         return torch.from_numpy(tokens), int(self.labels[index])
 
     def __getstate__(self) -> dict[str, Any]:

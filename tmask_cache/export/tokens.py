@@ -40,17 +40,18 @@ def export_tokens(
 ) -> Exported:
     """Write each cached frame's patch tokens, or with `pooled` its CLS token and mean patch token.
 
-    `views`, `parts` and `task` keep the frames that lie in those clips of the manifest.
+    A video backbone has a row for each time step of each window. `views`, `parts` and `task` keep the frames that
+    lie in those clips of the manifest.
     """
     if dtype not in _DTYPES:
         raise UserError(f"The type is {dtype!r}. Give one of: {', '.join(_DTYPES)}.")
     workspace, task = Workspace(workspace), task or Task()
     cache = choose_cache(workspace, choice or CacheChoice()).require_tokens()
     path = destination(out, HDF5, [cache.path], is_our_hdf5, overwrite)
-    frames = {name: cache.frames(name) for name in videos or cache.videos}
+    chosen = {name: cache.plain_rows(name) for name in videos or cache.videos}
     if views or parts or task.given():
-        frames = _inside_clips(frames, cache, workspace, task, views, parts)
-    if not (rows := sum(map(len, frames.values()))):
+        chosen = _inside_clips(chosen, cache, workspace, task, views, parts)
+    if not (rows := sum(map(len, chosen.values()))):
         raise UserError(
             f"The cache {cache.path.name} holds none of these frames. `tmask-cache info` shows what it has."
         )
@@ -68,15 +69,17 @@ def export_tokens(
         file.check_room(rows * values * np.dtype(dtype).itemsize)
         for name, shape in shapes.items():
             file.hdf5.create_dataset(name, (rows, *shape), dtype)
-        for name, numbers in frames.items():
-            for start in range(0, len(numbers), at_once):
-                piece = numbers[start : start + at_once]
-                features = cache.pooled(name, piece).swapaxes(0, 1) if pooled else [cache.tokens(name, piece)]
+        for name, held in chosen.items():
+            for start in range(0, len(held), at_once):
+                piece = held[start : start + at_once]
+                features = cache.read("pooled", piece).swapaxes(0, 1) if pooled else [cache.tokens_in(piece)]
+                frames = cache.index.entries[piece, 2]
                 places = {
                     "video": np.full(len(piece), name, object),
-                    "frame": piece,
-                    "seconds": cache.seconds(name, piece),
+                    "frame": frames,
+                    "seconds": cache.seconds(name, frames),
                 }
+                places |= {"step": cache.steps(piece)} if cache.identity.by_window else {}
                 file.put(rows, done, dict(zip(shapes, features, strict=True)) | places)
                 done += len(piece)
                 advance(len(piece))
@@ -84,7 +87,7 @@ def export_tokens(
 
 
 def _inside_clips(
-    frames: dict[str, np.ndarray],
+    rows: dict[str, np.ndarray],
     cache: TokenCache,
     workspace: Workspace,
     task: Task,
@@ -98,8 +101,14 @@ def _inside_clips(
     clips, faults = locate_clips(table, cache, cache.layout.samplings[0])
     if absent := len(table) - len(clips) + len(faults):
         log.info(f"{absent:,} of the {len(table):,} chosen clips are not in the cache.")
+    if cache.identity.by_window:
+        wanted = np.zeros(len(cache.index.entries) + 1, bool)
+        for sampling in cache.layout.samplings:
+            wanted[locate_clips(table, cache, sampling)[0].rows] = True
+        return {name: held[wanted[held]] for name, held in rows.items()}
+    frames = {name: cache.index.entries[held, 2] for name, held in rows.items()}
     inside = {name: np.zeros(len(numbers), bool) for name, numbers in frames.items()}
     for clip, (name, *span) in enumerate(zip(clips.table["video"].to_pylist(), clips.starts, clips.ends, strict=True)):
         if name in frames and clip not in faults:
             inside[name][slice(*np.searchsorted(frames[name], span))] = True
-    return {name: numbers[inside[name]] for name, numbers in frames.items()}
+    return {name: held[inside[name]] for name, held in rows.items()}

@@ -13,7 +13,7 @@ from tmask_cache.cache.videos import Videos, write_videos
 from tmask_cache.cache.writer import clear_dead_claims
 from tmask_cache.extract.feed import Sources
 from tmask_cache.extract.loop import Work, encode_frames, make_encoders
-from tmask_cache.extract.target import Target
+from tmask_cache.extract.passes import Pass
 from tmask_cache.parallel.worker import Worker
 from tmask_cache.parallel.workers import Workers, open_device
 from tmask_cache.system.files import replacing
@@ -43,16 +43,11 @@ class Arrivals:
 
 
 def encode_on_workers(
-    workers: Workers,
-    workspace: Workspace,
-    targets: Sequence[Target],
-    keys: np.ndarray,
-    wanted: np.ndarray,
-    sources: Sources,
-    before: Sequence[Index | None],
-    pixel_caches: Sequence[Path],
+    workers: Workers, workspace: Workspace, todo: Pass, sources: Sources, pixel_caches: Sequence[Path]
 ) -> Work:
-    """As `encode_frames`. `before` has the index that lacked the wanted keys, for each cache that existed."""
+    """As `encode_frames`."""
+    targets, keys, wanted = todo.targets, todo.keys, todo.lacking
+    before = [cache.index if cache else None for cache in todo.caches]
     folder = workers.job_folder(workspace, "extract")
     arrivals = [Arrivals(target.layout, keys, index) for target, index in zip(targets, before, strict=True)]
 
@@ -71,10 +66,13 @@ def encode_on_workers(
     try:
         write_videos(folder / _VIDEOS, [video for _, video in needed])
         with replacing(folder / _KEYS) as partial, partial.open("wb") as file:
-            np.savez(file, keys=keys, wanted=wanted)
-        with progress("Encoding", len(keys), "frames") as advance:
+            windows: dict[str, Any] = {} if todo.windows is None else {"windows": todo.windows}
+            np.savez(file, keys=keys, wanted=wanted, **windows)
+        with progress("Encoding", todo.frames, "frames") as advance:
             pieces = math.ceil(len(keys) / min(target.layout.shard_rows for target in targets))
-            records = workers.run(folder, encode_share, given, pieces, finished, advance)
+            records = workers.run(
+                folder, encode_share, given, pieces, lambda: finished() * todo.frames_per_row, advance
+            )
     finally:
         for name in (_KEYS, _VIDEOS):
             (folder / name).unlink(missing_ok=True)
@@ -93,7 +91,7 @@ def encode_share(
 ) -> dict[str, Any]:
     """`caches` has each cache's path, with the name that loads its backbone."""
     with np.load(worker.folder / _KEYS, allow_pickle=False) as planned:
-        keys, wanted = planned["keys"], planned["wanted"]
+        keys, wanted, windows = planned["keys"], planned["wanted"], planned.get("windows")
     sources = {video.id: (Path(paths[name]), video) for name, video in Videos(worker.folder / _VIDEOS).items()}
     device = open_device(worker)
     encoders = make_encoders(((name, Layout.read(Path(cache)).identity) for cache, name in caches), device, {})
@@ -105,6 +103,7 @@ def encode_share(
             encoders,
             advance,
             wanted=wanted,
+            windows=windows,
             pixel_caches=list(map(Path, pixel_caches)),
             memory_gb=worker.memory_gb,
             # On disk, the count survives the worker.

@@ -57,24 +57,34 @@ class Encoder:
         return lambda: finish()[0]
 
     def start_all(self, pixels: Tensor) -> Callable[[], list[dict[str, np.ndarray]]]:
-        """Begin on uint8 [frames, height, width, 3]. The result waits for each identity's rows, on any thread."""
+        """Begin on uint8 [frames, height, width, 3]. The result waits for each identity's rows, on any thread.
+
+        Any backbone takes [windows, frames, height, width, 3], and a video backbone only that. The rows are flat.
+        """
+        if not self.identity.by_window:
+            pixels = pixels.flatten(0, -4)
+        elif pixels.ndim != 5 or pixels.shape[1] % self.identity.tubelet:
+            raise ValueError(f"{self.identity.backbone} encodes whole windows, and was given {tuple(pixels.shape)}.")
+        steps = self._steps(pixels)
         layers: list[dict[str, Tensor]] = [{} for _ in self.identities]
         done = 0
         while done < len(pixels):
+            at_once = max(1, self._batch // steps)
             try:
-                batch = self._encode(pixels[done : done + self._batch].to(self.device))
+                batch = self._encode(pixels[done : done + at_once].to(self.device))
             except RuntimeError as error:
-                if self._batch == 1 or not out_of_memory(error):
+                if at_once == 1 or not out_of_memory(error):
                     raise
                 self._batch //= 2
-                log.info(f"The device ran out of memory. Going on with {self._batch} frames at a time.")
+                frames = max(1, self._batch // steps) * steps * self.identity.tubelet
+                log.info(f"The device ran out of memory. Going on with {frames} frames at a time.")
                 continue
             for stored, arrays in zip(layers, batch, strict=True):
                 for name, rows in arrays.items():
                     if name not in stored:
-                        stored[name] = host_buffer((len(pixels), *rows.shape[1:]), rows.dtype, self.device)
-                    stored[name][done : done + len(rows)].copy_(rows, non_blocking=self.device.type == "cuda")
-            done += len(batch[0]["tokens"])
+                        stored[name] = host_buffer((len(pixels) * steps, *rows.shape[1:]), rows.dtype, self.device)
+                    stored[name][done * steps :][: len(rows)].copy_(rows, non_blocking=self.device.type == "cuda")
+            done += at_once
         copied = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
 
         def finish() -> list[dict[str, np.ndarray]]:
@@ -84,15 +94,21 @@ class Encoder:
 
         return finish
 
+    def _steps(self, pixels: Tensor) -> int:
+        """The rows that come of each frame or window."""
+        return pixels.shape[1] // self.identity.tubelet if self.identity.by_window else 1
+
     def _encode(self, pixels: Tensor) -> list[dict[str, Tensor]]:
-        frames = len(pixels)
+        given, full = len(pixels), max(1, self._batch // self._steps(pixels))
         # Kernels are chosen by shape. With every batch full, a frame's tokens do not depend on its neighbours.
-        if frames < self._batch:
-            pixels = torch.cat([pixels, pixels[:1].expand(self._batch - frames, -1, -1, -1)])
-        images = (pixels - self._mean).div_(self._std).permute(0, 3, 1, 2)
-        return [self._rows(tokens[:frames]) for tokens in self._forward(images)]
+        if given < full:
+            pixels = torch.cat([pixels, pixels[:1].expand(full - given, *pixels.shape[1:])])
+        images = (pixels - self._mean).div_(self._std).movedim(-1, -3)
+        return [self._rows(tokens[:given]) for tokens in self._forward(images)]
 
     def _rows(self, tokens: Tensor) -> dict[str, Tensor]:
+        if self.identity.by_window:
+            tokens = tokens.reshape(-1, self.identity.patches, self.identity.dim)
         extra = tokens.shape[1] - self.identity.patches
         patches = tokens[:, extra:]
         return to_stored(tokens[:, 0] if extra else patches.mean(1), patches, self.identity.storage)

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from dataclasses import field, replace
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.cache.index import KeyLookup
+from tmask_cache.backbones.backbone import Backbone
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.videos import Video
 from tmask_cache.cache.writer import clear_dead_claims, create_cache, record_depth, register
@@ -20,10 +19,11 @@ from tmask_cache.data.replaced import SourceCheck
 from tmask_cache.errors import UserError, some
 from tmask_cache.extract.distribute import encode_on_workers
 from tmask_cache.extract.estimate import estimate_all
+from tmask_cache.extract.feed import Sources
 from tmask_cache.extract.loop import Work, encode_frames, make_encoders
 from tmask_cache.extract.notes import note_changes, note_crop, note_nominal_rates
+from tmask_cache.extract.passes import Pass, plan_passes
 from tmask_cache.extract.pixel_cache import serving_pixels, videos_in_pixels
-from tmask_cache.extract.plan import joined, plan_frames
 from tmask_cache.extract.ranges import Ranged, apply_ranges
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.extract.sources import identify_all
@@ -40,7 +40,10 @@ from tmask_cache.workspace import Workspace
 
 @result
 class Extracted:
-    """A frame counts once, however many caches it is for. Bytes are summed over the caches."""
+    """A frame counts once for all image backbones, and once for each window of a video backbone that it is in.
+
+    Bytes are summed over the caches.
+    """
 
     cache: Path
     """The first of `caches`."""
@@ -113,69 +116,43 @@ def extract_tokens(
     note_changes(ranged.videos, own)
     note_nominal_rates(manifest, videos, targets)
     note_crop(manifest, clips, videos, targets, asked="fit" in settings.given())
-    samplings = dict.fromkeys(target.sampling for target in targets)
-    plans = {sampling: plan_frames(clips, videos, sampling, settings.augment, settings.flip) for sampling in samplings}
-    keys = joined([plan.keys for plan in plans.values()], videos)
-    planned = {sampling: _among(keys, plan.keys) for sampling, plan in plans.items()}
-    wanted = np.stack([planned[target.sampling] for target in targets])
-    lacking = np.stack([_lacking(cache, keys, row) for cache, row in zip(caches, wanted, strict=True)])
-    needed, unfilled = lacking.any(0), np.flatnonzero(lacking.any(1)).tolist()
-    frame_bytes = np.array([target.layout.frame_bytes for target in targets])
+    passes = plan_passes(targets, caches, clips, videos, settings)
+    todo = [one.remaining() for one in passes if one.lacking.any()]
+    unfilled, needed = {t.layout.path for one in todo for t in one.targets}, sum(one.frames for one in todo)
     # Which clips are trimmed or faulty does not depend on the sampling.
-    plan = plans[targets[0].sampling]
+    plan = passes[0].plan
     done = Extracted(
         cache=targets[0].layout.path,
         caches=[target.layout.path for target in targets],
-        unfilled=[targets[place].layout.path for place in unfilled],
-        frames_needed=int(needed.sum()),
+        unfilled=[target.layout.path for target in targets if target.layout.path in unfilled],
+        frames_needed=needed,
         frames_encoded=0,
-        frames_reused=int((~needed).sum()),
-        bytes=int(wanted.sum(1) @ frame_bytes),
-        bytes_needed=int(lacking.sum(1) @ frame_bytes),
+        frames_reused=sum(one.frames for one in passes) - needed,
+        bytes=sum(one.bytes for one in passes),
+        bytes_needed=sum(one.bytes for one in todo),
         seconds=0,
         trimmed_clips=plan.trimmed_clips,
         skipped_views=skipped,
         estimated_videos=estimated,
     )
     _announce(done, len(clips), targets, workers)
-    for cache in pixels if needed.any() else ():
-        if cache.path not in done.unfilled and (held := int((cache.index.rows(keys[needed]) >= 0).sum())):
+    for cache in (cache for cache in pixels if cache.path not in unfilled):
+        if held := sum(int((cache.index.rows(one.frame_keys) >= 0).sum()) for one in todo):
             log.info(f"{cache.path.name} holds the pixels of {held:,} of them, which need no decoding.")
     _check_disk(done)
 
-    work = Work()
     if not dry_run and (videos or any(caches)):
         for target, cache in zip(targets, caches, strict=True):
             # A read-only cache may have records that are merely old, as after a copy or an upgrade.
             if not cache or target.layout.path in done.unfilled or os.access(cache.path, os.W_OK):
                 _prepare(target, cache, manifest, videos, ranged, unreadable, by_number=any(settings.each("layer")))
-    if not dry_run and needed.any():
-        sources = {
-            video.id: (paths[name], video) for name, video in sorted(videos.items(), key=lambda v: paths[v[0]].exists())
-        }
-        # A cache that lacks nothing must not make its backbone run, or run deeper.
-        targets, keys, lacking = [targets[place] for place in unfilled], keys[needed], lacking[unfilled][:, needed]
-        stored = [cache.path for cache in pixels]
-        if workers.in_this_process:
-            encoders = make_encoders(((one.backbone, one.layout.identity) for one in targets), device, backbones)
-            with progress("Encoding", len(keys), "frames") as advance:
-                folders = [target.layout.path for target in targets]
-                work = encode_frames(
-                    folders,
-                    keys,
-                    sources,
-                    encoders,
-                    advance,
-                    wanted=lacking,
-                    pixel_caches=stored,
-                    memory_gb=compute.memory_gb,
-                )
-        else:
-            backbones.clear()  # Each worker loads its own.
-            before = [cache.index if (cache := caches[place]) else None for place in unfilled]
-            work = encode_on_workers(workers, workspace, targets, keys, lacking, sources, before, stored)
-    failures = [*unreadable.values(), *work.failures.values(), *plan.faults]
-    done = replace(done, frames_encoded=work.frames_encoded, seconds=time.perf_counter() - started, failures=failures)
+    encoded, causes = 0, dict[int, str]()
+    for one in () if dry_run else todo:
+        sources = {v.id: (paths[name], v) for name, v in sorted(videos.items(), key=lambda v: paths[v[0]].exists())}
+        work = _encode(one, sources, [cache.path for cache in pixels], backbones, workers, workspace, compute.memory_gb)
+        encoded, causes = encoded + work.frames_encoded * one.frames_per_row, work.failures | causes
+    failures = [*unreadable.values(), *causes.values(), *plan.faults]
+    done = replace(done, frames_encoded=encoded, seconds=time.perf_counter() - started, failures=failures)
     if done.failures:
         raise IncompleteExtraction(done)
     return done
@@ -187,18 +164,32 @@ def _known_videos(caches: list[TokenCache], check: SourceCheck) -> dict[str, Vid
     return {name: check.restamped(video) for name, video in records.items()}
 
 
-def _among(keys: np.ndarray, subset: np.ndarray) -> np.ndarray:
-    return np.ones(len(keys), bool) if len(subset) == len(keys) else KeyLookup(subset).find(keys) >= 0
-
-
-def _lacking(cache: TokenCache | None, keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Which of the wanted keys a cache lacks. A shard that is visibly damaged must not pass for reused."""
-    if cache is None:
-        return wanted
-    cache.index.refuse_damage("Nothing can be added to this cache")
-    rows = cache.index.rows(keys)
-    cache.check_shards(rows[wanted & (rows >= 0)])
-    return wanted & (rows < 0)
+def _encode(
+    todo: Pass,
+    sources: Sources,
+    pixel_caches: list[Path],
+    backbones: dict[str, Backbone],
+    workers: Workers,
+    workspace: Workspace,
+    memory_gb: float | None,
+) -> Work:
+    if not workers.in_this_process:
+        backbones.clear()  # Each worker loads its own.
+        return encode_on_workers(workers, workspace, todo, sources, pixel_caches)
+    identities = ((target.backbone, target.layout.identity) for target in todo.targets)
+    encoders = make_encoders(identities, workers.planning_device, backbones)
+    with progress("Encoding", todo.frames, "frames") as advance:
+        return encode_frames(
+            [target.layout.path for target in todo.targets],
+            todo.keys,
+            sources,
+            encoders,
+            lambda rows: advance(rows * todo.frames_per_row),
+            wanted=todo.lacking,
+            windows=todo.windows,
+            pixel_caches=pixel_caches,
+            memory_gb=memory_gb,
+        )
 
 
 def _announce(result: Extracted, clips: int, targets: list[Target], workers: Workers) -> None:

@@ -20,6 +20,7 @@ from tmask_cache.cache.writers import Piece, Writers
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Decoded, Feed, Sources
 from tmask_cache.extract.pixel_cache import PixelEncoder
+from tmask_cache.extract.windows import WindowInputs
 from tmask_cache.system.prefetch import prefetched
 
 _PIECES_AWAITING_WRITE = 2
@@ -63,6 +64,7 @@ def encode_frames(
     advance: Callable[[int], None],
     *,
     wanted: np.ndarray | None = None,
+    windows: np.ndarray | None = None,
     pixel_caches: Sequence[Path] = (),
     memory_gb: float | None = None,
     record: Callable[[int], None] = lambda frames: None,
@@ -70,10 +72,12 @@ def encode_frames(
     """Return once every key is in its caches or its video has failed. Any number of processes may run this at once.
 
     `wanted` [caches, keys] says which cache is to hold which key; by default each holds all. `record` is given the
-    count of encoded frames, off the device's thread, before the latest of them are written.
+    count of encoded frames, off the device's thread, before the latest of them are written. For video backbones, the
+    keys and counts are of time steps, and `windows` is their plan's.
     """
     sources = {video: sources[video] for video in np.unique(keys[:, 0]).tolist()}
     feed = Feed(sources, [encoder.identity.encoding for encoder in encoders], encoders[0].device, pixel_caches)
+    inputs = None if windows is None else WindowInputs(keys, windows)
     writes: deque[list[Future[None]]] = deque()
     work, shown = Work(), 0
 
@@ -87,13 +91,14 @@ def encode_frames(
         shown = done
 
     with (
-        closing(Writers(caches, keys, wanted)) as writers,
+        closing(Writers(caches, keys, wanted, inputs.steps if inputs else 1)) as writers,
         ThreadPoolExecutor(1) as recording,
         ThreadPoolExecutor(_WRITING_THREADS) as writing,
     ):
-        ahead = min(feed.pieces_ahead(writers.piece_frames, memory_gb), math.ceil(_MOST_CLAIMS_AHEAD / len(caches)))
+        frames = writers.piece_frames * encoders[0].identity.tubelet
+        ahead = min(feed.pieces_ahead(frames, memory_gb), math.ceil(_MOST_CLAIMS_AHEAD / len(caches)))
         while True:
-            with closing(_decoded_claims(writers, feed, ahead)) as pieces:
+            with closing(_decoded_claims(writers, feed, ahead, inputs)) as pieces:
                 for piece, decoded in pieces:
                     for video, cause in decoded.failures.items():
                         work.failures.setdefault(video, cause)
@@ -109,7 +114,9 @@ def encode_frames(
                 return work
 
 
-def _decoded_claims(writers: Writers, feed: Feed, ahead: int) -> Generator[tuple[Piece, Decoded], None, None]:
+def _decoded_claims(
+    writers: Writers, feed: Feed, ahead: int, inputs: WindowInputs | None
+) -> Generator[tuple[Piece, Decoded], None, None]:
     """Until nothing is left to claim just now. Claiming waits for the disk, so it has a thread of its own."""
     # Once this has given nothing it claims no more, so no claim is left behind in the thread.
     batches = iter(lambda: writers.claim(min(_MOST_PIECES_CLAIMED_AT_ONCE, math.ceil(ahead / 2))), [])
@@ -118,14 +125,15 @@ def _decoded_claims(writers: Writers, feed: Feed, ahead: int) -> Generator[tuple
     def keys() -> Iterator[np.ndarray]:
         for _, batch in itertools.takewhile(lambda pair: pair[1], claiming):
             claimed.extend(batch)
-            yield from (piece.keys for piece in batch)
+            yield from (inputs.to_decode(piece.keys) if inputs else piece.keys for piece in batch)
 
     with (
         closing(prefetched(lambda _: next(batches, []), itertools.count(), threads=1)) as claiming,
         closing(feed.ahead(keys(), ahead)) as pieces,
     ):
         for decoded in pieces:
-            yield claimed.popleft(), decoded
+            piece = claimed.popleft()
+            yield piece, inputs.assemble(piece.keys, decoded) if inputs else decoded
 
 
 def _encode(
@@ -138,7 +146,10 @@ def _encode(
         if not claims:
             continue
         chosen = KeyLookup(np.concatenate([claim.keys for claim in claims])).find(decoded.keys) >= 0
-        rows = encoder.start_all(pixels if chosen.all() else pixels[torch.from_numpy(chosen)])
+        if not chosen.all():
+            # A window's rows are chosen together.
+            pixels = pixels[torch.from_numpy(chosen.reshape(len(pixels), -1).all(1))]
+        rows = encoder.start_all(pixels)
         for claim in claims:
             yield claim, decoded.keys[chosen], rows, layers[claim.layout.identity.fingerprint]
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tmask_cache.cache.index import KeyLookup, make_keys
+from tmask_cache.cache.index import KeyLookup, make_keys, window_keys
 from tmask_cache.cache.videos import Video
-from tmask_cache.manifest.sampling import sample_clips, variant_numbers
+from tmask_cache.manifest.sampling import Pools, Spans, sample_clips, variant_numbers
 from tmask_cache.settings import Sampling
 
 
@@ -19,20 +19,29 @@ class FramePlan:
     """Each wanted frame once: video by video, in the order in which a decoder meets them."""
     trimmed_clips: int
     faults: list[str]
+    windows: np.ndarray | None = None
+    """For a video backbone: the keys of each window's frames [windows, frames, 3]. `keys` are then its time steps."""
+
+
+def _sampled(
+    clips: pa.Table, videos: Mapping[str, Video], sampling: Sampling
+) -> tuple[np.ndarray, Spans, Pools, np.ndarray, np.ndarray]:
+    """For each clip whose video is in `videos`: its place there, its span and pool, and if it is sound and trains."""
+    place = pc.index_in(clips["video"], pa.array(list(videos), pa.string()))
+    clips, place = clips.filter(place.is_valid()), place.drop_null().to_numpy()
+    spans, pools = sample_clips(clips, {name: video.microseconds for name, video in videos.items()}, sampling)
+    sound = np.ones(len(clips), bool)
+    sound[list(spans.faults)] = False
+    return place, spans, pools, sound, pc.equal(clips["part"], "train").to_numpy() & sound
 
 
 def plan_frames(
     clips: pa.Table, videos: Mapping[str, Video], sampling: Sampling, augment: int = 0, flip: bool = False
 ) -> FramePlan:
     """Clips whose video is not in `videos` are passed over: the caller reports those videos."""
-    place = pc.index_in(clips["video"], pa.array(list(videos), pa.string()))
-    clips, place = clips.filter(place.is_valid()), place.drop_null().to_numpy()
-    spans, pools = sample_clips(clips, {name: video.microseconds for name, video in videos.items()}, sampling)
+    place, spans, pools, sound, training = _sampled(clips, videos, sampling)
     all_ids = np.array([video.id for video in videos.values()], np.int64)
     ids = all_ids[place]
-    sound = np.ones(len(clips), bool)
-    sound[list(spans.faults)] = False
-    training = pc.equal(clips["part"], "train").to_numpy() & sound
 
     # Frames are marked on one axis that runs through all videos, which orders them and drops repeats without a sort.
     lengths = np.array([len(video.microseconds) for video in videos.values()], np.int64)
@@ -56,6 +65,28 @@ def plan_frames(
     if augment or len(set(all_ids.tolist())) < len(all_ids):
         keys = keys[KeyLookup(keys).distinct()]
     return FramePlan(keys, int(spans.trimmed.sum()), list(dict.fromkeys(spans.faults.values())))
+
+
+def plan_windows(
+    clips: pa.Table, videos: Mapping[str, Video], sampling: Sampling, tubelet: int, augment: int, flip: bool
+) -> FramePlan:
+    """As `plan_frames`, for a video backbone."""
+    place, spans, pools, sound, training = _sampled(clips, videos, sampling)
+    ids, pools = np.array([video.id for video in videos.values()], np.int64)[place], pools.by_window(tubelet)
+    clip = np.arange(len(ids)).repeat(pools.sizes // pools.window)
+    frames = pools.sources.reshape(-1, sampling.frames)
+    owners, windows = [], []
+    for number in range(augment + 1):
+        variants = variant_numbers(ids, spans.starts, spans.ends, number, flip) if number else np.zeros_like(ids)
+        chosen = training[clip] if number else pools.needed(training)[:: pools.window] & sound[clip]
+        owners.append(place[clip[chosen]])
+        windows.append(make_keys(ids[clip[chosen], None], variants[clip[chosen], None], frames[chosen]))
+    every = np.concatenate(windows)
+    every = every[np.lexsort((every[:, 0, 2], np.concatenate(owners)))]
+    keys = window_keys(every, tubelet)
+    distinct = KeyLookup(keys[:, 0]).distinct()
+    faults = list(dict.fromkeys(spans.faults.values()))
+    return FramePlan(keys[distinct].reshape(-1, 3), int(spans.trimmed.sum()), faults, every[distinct])
 
 
 def joined(lists: Sequence[np.ndarray], videos: Mapping[str, Video]) -> np.ndarray:

@@ -14,7 +14,7 @@ from tmask_cache.cache.settings import PIXELS, Encoding
 from tmask_cache.errors import UserError
 from tmask_cache.extract.pixel_cache import pixel_identity
 from tmask_cache.extract.settings import ExtractSettings
-from tmask_cache.settings import Sampling
+from tmask_cache.settings import MAX_FRAMES, Sampling
 from tmask_cache.system.hardware import backbone_precision, training_precision
 from tmask_cache.system.progress import log
 from tmask_cache.workspace import Workspace
@@ -59,12 +59,25 @@ def find_targets(
             found.setdefault(identity.fingerprint, (layout, encoding.backbone))
     chosen = [layout for layout, _ in found.values()]
     samplings = [_sampling_for(layout, settings, chosen, existing) for layout in chosen]
+    for layout, sampling in zip(chosen, samplings, strict=True):
+        _check_window(layout, sampling.frames)
     # Only where inheriting made a difference, and once.
     unaided = _completed(Sampling(), settings)
     for sampling in {one for layout, one in zip(chosen, samplings, strict=True) if not layout.samplings} - {unaided}:
         log.info(f"Sampling settings that were left out come from the workspace's other caches: {sampling.options()}.")
     targets = [Target(layout, one, name) for (layout, name), one in zip(found.values(), samplings, strict=True)]
     return targets, backbones
+
+
+def _check_window(layout: Layout, frames: int) -> None:
+    """A window has at least two time steps, so that tokens have distances, and lies in one shard."""
+    name, tubelet = layout.identity.backbone, layout.identity.tubelet
+    most = min(layout.shard_rows * tubelet, MAX_FRAMES)
+    if layout.identity.by_window and (frames % tubelet or not 2 * tubelet <= frames <= most):
+        raise UserError(
+            f"{name} joins {tubelet} frames into each time step, and cannot take {frames}. At this image size, give "
+            f"--frames a multiple of {tubelet} from {2 * tubelet} to {most}."
+        )
 
 
 def _inherited_pixels(existing: list[Layout], given: dict[str, Any], settings: ExtractSettings) -> Identity:

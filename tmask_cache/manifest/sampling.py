@@ -51,6 +51,18 @@ class Pools:
     sizes: np.ndarray
     short: np.ndarray
     """Clips too short for the sampling: their frames lie closer than the grid's, or repeat."""
+    tubelets: np.ndarray | None = None
+    """After `by_window`: [positions, n], all the frames of each time step. `frames` has the first."""
+
+    @property
+    def stride(self) -> int:
+        """A window starts at a multiple of this."""
+        return 1 if self.tubelets is None else self.window
+
+    @property
+    def sources(self) -> np.ndarray:
+        """[positions, n]: the frames that each position stands for."""
+        return self.frames[:, None] if self.tubelets is None else self.tubelets
 
     @property
     def firsts(self) -> np.ndarray:
@@ -59,7 +71,9 @@ class Pools:
     def test_windows(self) -> np.ndarray:
         """[clips, 3]: the positions at which the first, middle and last windows start."""
         room = self.sizes - self.window
-        return self.firsts[:, None] + np.stack([np.zeros_like(room), room // 2, room], axis=1)
+        return self.firsts[:, None] + np.stack(
+            [np.zeros_like(room), room // (2 * self.stride) * self.stride, room], axis=1
+        )
 
     def needed(self, training: np.ndarray) -> np.ndarray:
         """Which positions are ever read: all of a training clip's, and the three test windows of any other."""
@@ -70,7 +84,22 @@ class Pools:
 
     def take(self, clips: np.ndarray) -> "Pools":
         sizes = self.sizes[clips]
-        return Pools(self.window, self.frames[ranges(self.firsts[clips], sizes)], sizes, self.short[clips])
+        positions = ranges(self.firsts[clips], sizes)
+        tubelets = None if self.tubelets is None else self.tubelets[positions]
+        return Pools(self.window, self.frames[positions], sizes, self.short[clips], tubelets)
+
+    def by_window(self, tubelet: int) -> "Pools":
+        """For a video backbone, whose windows share no tokens: each pool as some windows in a row, in time steps.
+
+        These are the three test windows, and evenly between them as many as it takes to hold every frame.
+        """
+        room = self.sizes - self.window
+        gaps = np.minimum(room, 2 * -(-room // (2 * self.window)))
+        clip, number = np.arange(len(room)).repeat(gaps + 1), ranges(np.zeros_like(gaps), gaps + 1)
+        starts = self.firsts[clip] + room[clip] * number // np.maximum(gaps[clip], 1)
+        tubelets, steps = self.frames[starts[:, None] + np.arange(self.window)], self.window // tubelet
+        tubelets = tubelets.reshape(-1, tubelet)
+        return Pools(steps, tubelets[:, 0], (gaps + 1) * steps, self.short, tubelets)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ def code_of(identity: RunIdentity) -> str | None:
 def run_shape(run: Run) -> Shape:
     assert run.cache_identity
     patches, dim = run.cache_identity["patches"], run.cache_identity["dim"]
-    return Shape(run.identity.frames, patches, dim, len(run.classes), run.token_rms or 1.0)
+    steps = run.identity.frames // run.cache_identity.get("tubelet", 1)
+    return Shape(steps, patches, dim, len(run.classes), run.token_rms or 1.0)
 
 
 def load_weights(run: Run) -> dict[str, Tensor]:

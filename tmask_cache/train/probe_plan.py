@@ -82,5 +82,5 @@ class ProbePlan(CachePlan):
 def data_shape(data: CachedClips) -> Shape:
     clips = np.linspace(0, len(data.train.clips) - 1, _CLIPS_FOR_RMS).astype(int)
     rms = np.mean([np.square(tokens.numpy(), dtype=np.float64).mean() for tokens in middle_windows(data, clips)]) ** 0.5
-    identity = data.cache.identity
-    return Shape(data.sampling.frames, identity.patches, identity.dim, len(data.classes), float(rms) or 1.0)
+    identity, steps = data.cache.identity, data.train.clips.pools.window
+    return Shape(steps, identity.patches, identity.dim, len(data.classes), float(rms) or 1.0)

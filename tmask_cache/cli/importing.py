@@ -42,7 +42,7 @@ def _outcome(imported: "Imported") -> Outcome:
     return Outcome(imported, text)
 
 
-def _columns(typed: list[str] | None) -> dict[str, list[str]]:
+def typed_columns(typed: list[str] | None) -> dict[str, list[str]]:
     columns: dict[str, list[str]] = {}
     for pair in typed or ():
         name, _, header = pair.partition("=")
@@ -75,7 +75,7 @@ def csv(
     options: dict[str, Any] = {"replace": replace, "seed": seed, "folds": folds, "video_fps": video_fps}
     options["background"] = background
     return _outcome(
-        tmask_cache.import_csv(file, workspace, root=root, poses=poses, columns=_columns(column), **options)
+        tmask_cache.import_csv(file, workspace, root=root, poses=poses, columns=typed_columns(column), **options)
     )
 
 
@@ -112,4 +112,4 @@ def auto(
     """Whichever of the three PATH is."""
     options: dict[str, Any] = {"replace": replace, "seed": seed, "folds": folds, "video_fps": video_fps}
     options["background"] = background
-    return _outcome(tmask_cache.import_auto(path, workspace, root=root, columns=_columns(column), **options))
+    return _outcome(tmask_cache.import_auto(path, workspace, root=root, columns=typed_columns(column), **options))

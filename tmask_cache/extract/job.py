@@ -84,11 +84,12 @@ def extract_tokens(
     compute: Compute | None = None,
     *,
     dry_run: bool = False,
+    manifest: Manifest | None = None,
 ) -> Extracted:
-    """Encode every frame that the chosen clips need and a cache lacks."""
+    """Encode every frame that the chosen clips need and a cache lacks. `manifest` replaces the workspace's."""
     started = time.perf_counter()
     settings, workspace, compute = settings or ExtractSettings(), Workspace(workspace), compute or Compute()
-    manifest = load_manifest(workspace)
+    manifest = manifest or load_manifest(workspace)
     workers = Workers(compute)
     device = workers.planning_device
     clips = manifest.select(

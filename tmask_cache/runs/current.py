@@ -13,6 +13,7 @@ from tmask_cache.errors import CacheError, UserError, some
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest
+from tmask_cache.runs.adaptation import tested_pair
 from tmask_cache.runs.options import cache_options, data_options, task_options
 from tmask_cache.runs.record import SCORE_FILES, Run
 from tmask_cache.runs.scores import Tested
@@ -121,6 +122,8 @@ class Present:
                 f"The training or validation clips in {self.workspace.root} are not those that {run.name} was trained "
                 f"on: the manifest or a video has changed, so its test clips may not be unseen. {self._make_again(run)}"
             )
+        if leak := tested_pair(run, self.manifest, data.cache.videos):
+            raise UserError(f"The run {run.name} cannot be tested: {leak}. Run `adapt` again without those rows.")
         return data.few(run.identity.shots, run.identity.seed)
 
     @cached_property

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tmask_cache.data.batches import clip_source
+from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.clips import CachedClips
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe, probe_class
@@ -64,14 +65,18 @@ class ProbePlan(CachePlan):
             _BYTES[kind] = weight_bytes(self.model())
         return _BYTES[kind]
 
+    def training_clips(self) -> ClipSet:
+        return self.data.augmented(self.identity.augment, self.identity.flip)
+
     def prepare(self, plans: Sequence[Self], budget: Budget) -> tuple[list[Model], Lesson]:
         data, s, models = self.data, self.identity, [plan.model() for plan in plans]
         pace = plan_pace(models, self._shape, s.batch_size, budget)
         how = needs_of(models), DTYPES[s.precision], budget.device, budget
-        training = clip_source(data.cache, data.augmented(s.augment, s.flip), *how)
+        clips = self.training_clips()
+        training = clip_source(data.cache, clips, *how)
         validation = clip_source(data.cache, data.val.clips, *how) if len(data.val.clips) else None
         self.announce(budget.device, f"tokens {training.place}")
-        return models, Lesson(training, data.labels(data.train.clips), pace, validation, data.labels(data.val.clips))
+        return models, Lesson(training, data.labels(clips), pace, validation, data.labels(data.val.clips))
 
     def record(self, learner: Learner) -> tuple[Run, dict[str, Any], list[str]]:
         run, weights, written = super().record(learner)

@@ -10,6 +10,7 @@ import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, Overwrite, command, plain
 from tmask_cache.errors import UserError
+from tmask_cache.finetune.settings import SweepSettings
 from tmask_cache.parallel.cluster import Cluster
 from tmask_cache.runs.identity import PREFIX
 from tmask_cache.settings import Compute, DataSettings, ProbeSettings, ThresholdSettings
@@ -213,7 +214,7 @@ def show_sweep(swept: "Swept", above: list[dict[str, bool]] | None = None) -> No
 @command(app, "sweep")
 def sweep(
     pipeline: Annotated[list[str], typer.Argument(help="A TOML file, or the name of a shipped pipeline.")],
-    overrides: ProbeSettings,
+    overrides: SweepSettings,
     compute: Cluster,
     workspace: str | None,
     seeds: Seeds = None,

@@ -15,9 +15,11 @@ from tmask_cache.settings import Compute
 
 if TYPE_CHECKING:
     from tmask_cache.commands.paper import Study
+    from tmask_cache.commands.paper_baselines import Cost
 
 app = typer.Typer()
 
+_GPU_FLOPS = 100e12
 Out = Annotated[str | None, typer.Option(metavar="FOLDER", help="Where to write. Default: the workspace's report/.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Also replace files that the report did not write.")]
 
@@ -43,6 +45,19 @@ def _show_study(study: "Study") -> None:
     print(f"Report: {study.page}")
 
 
+def _show_cost(cost: "Cost") -> None:
+    def amounts(flops: float | None) -> list[str]:
+        return ["?", "?"] if flops is None else [f"{flops / 1e15:,.3g}", f"{flops / _GPU_FLOPS / 3600:,.1f}"]
+
+    print(f"Of that, the pixel cache takes up to {cost.pixel_bytes / 1e9:,.2f} GB. The networks still to train:")
+    rows = [[one.method, one.backbone, one.runs, *amounts(one.flops)] for one in cost.networks]
+    total = ["all", "", sum(one.runs for one in cost.networks), *amounts(cost.flops)]
+    show.table(["method", "backbone", "runs", "PFLOP", "GPU hours"], [*rows, total], names=2)
+    print(
+        f"Hours are at a steady {_GPU_FLOPS / 1e12:g} TFLOP/s. `tmask-cache bench --only finetune` times this machine."
+    )
+
+
 @command(app, "paper")
 def paper(
     settings: StudySettings,
@@ -63,6 +78,8 @@ def paper(
         print(f"{at_most}{study.frames:,} frames to encode, {study.bytes / 1e9:,.2f} GB.")
         counts = Counter((run.settings["backbone"], run.status) for run in study.runs)
         show.table(["backbone", "status", "runs"], ([*key, count] for key, count in counts.items()), names=2)
+        if study.baselines:
+            _show_cost(study.baselines)
 
     return Outcome(study, plan if dry_run else lambda: _show_study(study))
 

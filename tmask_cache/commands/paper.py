@@ -4,12 +4,15 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+from tmask_cache.cache.settings import PIXELS
+from tmask_cache.commands.paper_baselines import Baselines, Cost
 from tmask_cache.commands.paper_settings import BACKBONES, PIPELINES, QUICK, StudySettings
 from tmask_cache.commands.report import build_report
 from tmask_cache.data.selection import training_views
 from tmask_cache.errors import UserError
 from tmask_cache.extract.job import Extracted, IncompleteExtraction, extract_tokens
 from tmask_cache.extract.settings import ExtractSettings
+from tmask_cache.finetune.settings import FinetuneSettings
 from tmask_cache.manifest.clips import ALL_VIEWS
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.settings import Compute, ProbeSettings
@@ -30,6 +33,8 @@ class Study(OfRuns):
     runs: list[SweepRun]
     page: Path | None
     files: list[Path]
+    baselines: Cost | None = None
+    """Of a dry run with baselines."""
 
 
 def run_paper(
@@ -59,6 +64,9 @@ def run_paper(
         name: settings.pipeline or (PIPELINES if name == backbones[0] else PIPELINES[:1]) for name in backbones
     }
     studied = list(itertools.product(backbones, layers or [None]))
+    baselines = Baselines(settings, encoding, workspace, dry_run) if settings.baselines else None
+    if baselines:  # Each frame is then decoded once, for the tokens and the pixels alike.
+        encoding = encoding.changed(backbone=(*backbones, PIXELS))
 
     extracted: list[Extracted] = []
     runs: list[SweepRun] = []
@@ -71,11 +79,13 @@ def run_paper(
         }
         if not layers and any(one.layer for listed in wanted.values() for one in listed):
             raise UserError("A pipeline names layers. Give them to `paper` as --layer N, or run it with `sweep`.")
+        if any(isinstance(one, FinetuneSettings) for listed in wanted.values() for one in listed):
+            raise UserError("A pipeline names networks. Run it with `sweep`, or give `paper` --baselines.")
         done = _extract(encoding.changed(split=split), views, workspace, compute, dry_run, settings.exclude_missing)
         extracted += done
-        if len(done[0].caches) < len(studied):
+        if len(done[0].caches) < len(studied) + bool(baselines):
             raise UserError(f"Some of {', '.join(backbones)} are the same model. Give each model once.")
-        for (backbone, layer), cache in zip(studied, done[0].caches, strict=True):
+        for (backbone, layer), cache in zip(studied, done[0].caches, strict=False):
             log.info(
                 f"{backbone}{f', layer {layer}' if layer else ''}, split {split}: {', '.join(pipelines[backbone])}."
             )
@@ -90,9 +100,11 @@ def run_paper(
                     pipelines[backbone], workspace, compute, overrides=overrides, seeds=seeds, dry_run=dry_run
                 )
                 runs += swept.runs
+        if baselines:
+            runs += baselines.run(on_split, done, compute, seeds)
     frames_needed, size = (sum(getattr(part, name) for part in extracted) for name in ("frames_needed", "bytes_needed"))
     if dry_run:
-        return Study(frames_needed, size, runs, None, [])
+        return Study(frames_needed, size, runs, None, [], baselines.cost if baselines else None)
     log.info("Writing the report.")
     report = build_report(workspace, out=out, overwrite=overwrite)
     return Study(frames_needed, size, runs, report.page, report.files)

@@ -37,6 +37,13 @@ class StudySettings(Sampling, Task):
         default=False,
         description=f"A first answer sooner: {QUICK['train_queries']} sampled queries and {QUICK['epochs']} epochs.",
     )
+    baselines: bool = Field(default=False, description="Also train Table V's adapters and fine-tuned networks.")
+    method: Names = Field(
+        default=(), description="With --baselines: train only this method, or METHOD=BACKBONE; repeatable."
+    )
+    weights: Names = Field(
+        default=(), description="With --baselines: METHOD=FILE to start from; repeatable. i3d needs one."
+    )
     all_splits: bool = Field(default=False, description="Run every split of the task.")
     image_size: int = _as_in(Encoding, "image_size")
     fit: Fit = _as_in(Encoding, "fit")
@@ -50,7 +57,9 @@ class StudySettings(Sampling, Task):
     balance: bool = _as_in(ProbeSettings, "balance")
 
     @model_validator(mode="after")
-    def _one_choice_of_splits(self) -> Self:
+    def _consistent(self) -> Self:
         if self.all_splits and self.split is not None:
             raise UserError(f"Both --all-splits and --split {self.split} are given. Give one of them.")
+        if (self.method or self.weights) and not self.baselines:
+            raise UserError("--method and --weights go with --baselines.")
         return self

@@ -10,11 +10,9 @@ from tmask_cache.finetune.networks.base import Start
 from tmask_cache.finetune.networks.methods import METHODS
 from tmask_cache.finetune.plan import NetworkPlan
 from tmask_cache.finetune.settings import FinetuneSettings
-from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.settings import ProbeSettings, Sampling
 from tmask_cache.system.command_line import command_line, suggested
 from tmask_cache.system.hardware import training_precision
-from tmask_cache.tmask.rules import NO_MASK
 from tmask_cache.train.planner import Planner
 
 
@@ -40,9 +38,6 @@ class NetworkPlanner:
         if network_class(start.method).couples_clips and min(batch_size, len(few.train.clips)) < 2:
             raise UserError(f"{start.method} compares the clips of a batch. Give it a --batch-size of 2 or more.")
         resolved: dict[str, Any] = {
-            "kind": "finetuned",
-            "probe": start.method,
-            "mask": NO_MASK,
             "backbone": start.backbone,
             "layer": None,
             "batch_size": batch_size,
@@ -61,7 +56,7 @@ class NetworkPlanner:
                 "brightness": settings.brightness,
             },
         }
-        identity = RunIdentity(**on_pixels.model_dump() | data.settings.model_dump() | resolved)
+        identity = settings.changed(split=data.split).as_planned().changed(**data.settings.model_dump() | resolved)
         return NetworkPlan(identity, few, start if keep_weights and start.loaded is not None else None)
 
     def _on_pixels(self, settings: FinetuneSettings) -> ProbeSettings:

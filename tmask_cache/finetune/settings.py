@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from tmask_cache.cache.settings import MAX_IMAGE_SIZE
 from tmask_cache.errors import UserError
 from tmask_cache.finetune.networks.methods import METHODS, method_named
-from tmask_cache.settings import BRIGHTNESS, SMALLEST_CROP, ProbeSettings
+from tmask_cache.runs.identity import RunIdentity
+from tmask_cache.settings import BRIGHTNESS, SMALLEST_CROP, ProbeSettings, Settings
 
 _WHY_REFUSED = {
     **dict.fromkeys(("probe", "probe_option"), "a network has a head of its own. Give --method, or use `train-probe`"),
@@ -21,28 +22,38 @@ _WHY_REFUSED = {
 Location = Annotated[str, BeforeValidator(lambda given: os.fspath(given) if isinstance(given, os.PathLike) else given)]
 
 
-class FinetuneSettings(ProbeSettings):
-    """How one network is trained from a pixel cache."""
-
-    refused = tuple(_WHY_REFUSED)
+class NetworkSettings(Settings):
+    """What only a network has."""
 
     method: str = Field(default="st-adapter", examples=list(METHODS), description="The network, and what of it trains.")
-    backbone: Location | None = Field(
-        default=None, description="What the method builds on, as in dinov2-small or swin-t. Default: the paper's."
-    )
     weights: Location | None = Field(
-        default=None, description="Start from this file, or kinetics, imagenet or random. Default: the published ones."
+        default=None,
+        description="A network starts from this file, or kinetics, imagenet or random. Default: published.",
     )
-    cache: str | None = Field(default=None, description="A pixel cache's name or path, where there are several.")
     image_size: int | None = Field(
         default=None, ge=14, le=MAX_IMAGE_SIZE, description="Choose the pixel cache by its size."
     )
     crop: float = Field(
-        default=SMALLEST_CROP, gt=0, le=1, description="Smallest side of a training crop, as a share. 1: no crops."
+        default=SMALLEST_CROP, gt=0, le=1, description="Smallest side of a network's training crops. 1: no crops."
     )
     brightness: float = Field(
-        default=BRIGHTNESS, ge=0, lt=1, description="A training clip's gain is within this of 1. 0: off."
+        default=BRIGHTNESS, ge=0, lt=1, description="A network's training clips get a gain within this of 1. 0: off."
     )
+
+
+class SweepSettings(NetworkSettings, ProbeSettings):
+    """Whatever can replace a pipeline's values."""
+
+
+class FinetuneSettings(ProbeSettings, NetworkSettings):
+    """How one network is trained from a pixel cache."""
+
+    refused = tuple(_WHY_REFUSED)
+
+    backbone: Location | None = Field(
+        default=None, description="What the method builds on, as in dinov2-small or swin-t. Default: the paper's."
+    )
+    cache: str | None = Field(default=None, description="A pixel cache's name or path, where there are several.")
     flip: bool = Field(default=False, description="Mirror half of the training clips.")
     batch_size: int | None = Field(  # type: ignore[assignment]
         default=None, ge=1, description="Clips per update. Default: set per method and backbone."
@@ -60,3 +71,10 @@ class FinetuneSettings(ProbeSettings):
             if name in _WHY_REFUSED and value != idle.get(name):
                 raise UserError(f"--{name.replace('_', '-')} does not apply to {self.method}: {_WHY_REFUSED[name]}.")
         return self
+
+    def as_planned(self) -> RunIdentity:
+        """As far as that is known without a cache."""
+        shared = {name: value for name, value in self.given(ProbeSettings).items() if value is not None}
+        backbone, network = self.backbone or METHODS[self.method].backbones[0], {"method": self.method}
+        told = {"kind": "finetuned", "probe": self.method, "mask": "none", "backbone": backbone, "network": network}
+        return RunIdentity(**ProbeSettings(**shared).model_dump() | told)

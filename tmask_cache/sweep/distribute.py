@@ -7,6 +7,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from tmask_cache.errors import UserError
+from tmask_cache.finetune.plan import NetworkPlan
 from tmask_cache.parallel.worker import Worker
 from tmask_cache.parallel.workers import WorkerError, Workers, open_device
 from tmask_cache.runs.identity import RunIdentity
@@ -90,6 +91,8 @@ def describe(plan: Plan) -> dict[str, Any]:
                 "module of its own, or train on one device."
             )
     described = {"run": plan.folder.name, "identity": plan.identity.model_dump(mode="json")}
+    if isinstance(plan, NetworkPlan):
+        return described | {"cache": str(plan.data.cache.path)}
     if not isinstance(plan, ProbePlan):
         return described | {"base": plan.base and plan.base.folder.name}
     return described | {
@@ -108,6 +111,9 @@ def rebuild(plans: Sequence[dict[str, Any]], thresholds: dict[str, Any], planner
             rebuilt[name] = CalibrationPlan(
                 ProbeBase(rebuilt[described["base"]]), CalibrationSettings.of(identity), planner.device
             )
+        elif identity.network:
+            on_pixels = identity.changed(cache=described["cache"], backbone=None)
+            rebuilt[name] = NetworkPlan(identity, planner.training_clips(on_pixels))
         else:
             data = planner.training_clips(identity.changed(cache=described["cache"], layer=None))
             threshold = described["threshold"] and Threshold.model_validate(thresholds[described["threshold"]])

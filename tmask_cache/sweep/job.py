@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from tmask_cache.cache.choice import NotExtracted
 from tmask_cache.errors import UserError
+from tmask_cache.finetune.planner import NetworkPlanner
+from tmask_cache.finetune.settings import FinetuneSettings
 from tmask_cache.parallel.workers import Workers
 from tmask_cache.probes.catalogue import named_class
 from tmask_cache.runs.choice import choose_on_validation
@@ -91,15 +93,16 @@ def run_sweep(
     compute, pipelines = compute or Compute(), read_pipelines(pipeline)
     workers = Workers(compute)
     planner = Planner(Workspace(workspace), workers.planning_device, dry_run)
-    plans: dict[Path, Plan] = {}
+    networks, plans = NetworkPlanner(planner), dict[Path, Plan]()
     blocked, missing = [], dict[str, None]()
     for read in pipelines:
         calibrations = read.calibrations()
         for settings in _with_fitting_options(read.expand(planner.manifest, overrides, seeds, planner.workspace)):
-            identity, base = RunIdentity(**settings.model_dump()), None
+            network, base = settings if isinstance(settings, FinetuneSettings) else None, None
+            identity = network.as_planned() if network else RunIdentity(**settings.model_dump())
             for calibration in (None, *calibrations):
                 try:
-                    base = base or planner.plan(settings)
+                    base = base or (networks.plan(network) if network else planner.plan(settings))
                     plan = CalibrationPlan(ProbeBase(base), calibration, planner.device) if calibration else base
                     plans.setdefault(plan.folder, plan)
                 except NotExtracted as error:

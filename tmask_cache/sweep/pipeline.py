@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tmask_cache.errors import UserError
+from tmask_cache.finetune.settings import FinetuneSettings, NetworkSettings
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.settings import ProbeSettings, parse_options
 from tmask_cache.sweep.shorthands import TURNS, Turns, spelt_out
@@ -30,6 +31,8 @@ _RIVALS = {
     "backbone": {"cache"},
     "layer": {"cache"},
 }
+_FOREIGN = {"probe": set(NetworkSettings.model_fields), "method": set(FinetuneSettings.refused)}
+"""By the setting that names a model: the settings that only the other kind of model has."""
 
 PipelineLike = PathLike | Mapping[str, Any]
 
@@ -40,7 +43,33 @@ def shipped_pipelines() -> dict[str, Path]:
 
 
 def _layered(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    return {**{name: value for name, value in under.items() if not _RIVALS.get(name, set()) & over.keys()}, **over}
+    # A network's backbone does not choose its cache.
+    rivals = {} if "method" in {*under, *over} else _RIVALS
+    return {**{name: value for name, value in under.items() if not rivals.get(name, set()) & over.keys()}, **over}
+
+
+def _by_model(grids: list[list[dict[str, Any]]]) -> list[list[dict[str, Any]]]:
+    """Each grid's layers of settings, for its probes and for its networks. The last layer to name any decides.
+
+    Where both occur, each is given only what applies to it. Otherwise such a setting stays, and is refused.
+    """
+
+    def named(layer: dict[str, Any]) -> list[str]:
+        return [name for name in _FOREIGN if name in layer]
+
+    def models(layers: list[dict[str, Any]]) -> list[str]:
+        return next(filter(None, map(named, reversed(layers))), ["probe"])
+
+    present = {name for layers in grids for name in (*models(layers), *models(layers[:-1]))}
+    parted = []
+    for layers in grids:
+        for model in models(layers):
+            dropped = _FOREIGN[model] if len(present) > 1 else _FOREIGN.keys() - {model}
+            kept = [{k: v for k, v in layer.items() if k.partition(".")[0] not in dropped} for layer in layers]
+            # The first layer says which model it is, so that every later one is laid over it in that model's way.
+            first = next(({model: layer[model]} for layer in layers if model in layer), {})
+            parted.append([first | kept[0], *kept[1:]])
+    return parted
 
 
 def _overridden(axes: Mapping[str, list[Any]], replaced: Mapping[str, list[Any]]) -> dict[str, Any]:
@@ -104,12 +133,14 @@ class Pipeline:
     ) -> list[ProbeSettings]:
         """Every combination of each grid. What `overrides` gives replaces that setting's values in all of them."""
         replaced = _fixed(overrides.given() if overrides else {}) | ({"seed": list(seeds)} if seeds else {})
-        axes = [_overridden(_layered(_fixed(self.base), _axes(grid)), replaced) for grid in self.grids]
+        layers = _by_model([[_fixed(self.base), _axes(grid), replaced] for grid in self.grids])
+        axes = [_overridden(_layered(base, grid), given) for base, grid, given in layers]
         combinations = self._combinations(axes, runs_each := 1 + len(self.calibrations()))
         try:
             every = [spelt for values in combinations for spelt in spelt_out(_nested(values), manifest, workspace)]
             self._refuse_too_many(len(every) * runs_each)
-            runs = _on_imported_views([ProbeSettings(**values) for values in every], manifest)
+            typed = [(FinetuneSettings if "method" in values else ProbeSettings)(**values) for values in every]
+            runs = _on_imported_views(typed, manifest)
             return list({run.model_dump_json(): run for run in runs}.values())
         except UserError as error:
             raise UserError(f"In {self.source}: {error}") from None

@@ -1,6 +1,7 @@
 from .bench.run import run_bench as run_bench
 from .cache.reader import TokenCache as TokenCache
 from .cache.reader import open_cache as open_cache
+from .commands.compare import compare_runs as compare_runs
 from .commands.evaluate import centred_results as centred_results
 from .commands.evaluate import evaluate_run as evaluate_run
 from .commands.evaluate import fused_results as fused_results

@@ -10,10 +10,10 @@ import tmask_cache as tc
 from tmask_cache.commands.paper_settings import PIPELINES
 from tmask_cache.commands.report_strips import make_strips
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.report.contents import read_records
 from tmask_cache.report.sections.accuracy import accuracy_section
 from tmask_cache.report.sections.transdarc import transdarc_section
 from tmask_cache.report.strips import load_strips
+from tmask_cache.report.study import read_records
 from tmask_cache.sweep.pipeline import Pipeline, shipped_pipelines
 from tmask_cache.workspace import Workspace
 

@@ -12,8 +12,8 @@ from tmask_cache.data.selection import CLIP_COLUMNS
 from tmask_cache.manifest.clips import SCHEMA, Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest, save_manifest
-from tmask_cache.report.contents import read_records
 from tmask_cache.report.render.document import Number, Table
+from tmask_cache.report.study import read_records
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.metrics import Scores
 from tmask_cache.runs.predictions import summarise, vector_column

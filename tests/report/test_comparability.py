@@ -4,10 +4,10 @@ import pytest
 
 from tests.report.made import Made, column
 from tmask_cache import UserError
-from tmask_cache.report.contents import read_records
 from tmask_cache.report.sections.ablations import ablations_section
 from tmask_cache.report.sections.accuracy import accuracy_section
 from tmask_cache.report.sections.differences import differences_section
+from tmask_cache.report.study import read_records
 from tmask_cache.runs.choice import choose_on_validation
 
 
@@ -195,7 +195,7 @@ def test_setups_are_named_by_what_their_caches_differ_in(made, other, names):
 def test_seeds_that_differ_in_tau_code_or_test_videos_are_not_averaged(made, differing):
     old = made.run(mask="tmask")
     new = made.run(wrong, mask="tmask", seed=1, record=differing)
-    assert (headline(made), headline(made, "Runs")) == ([0], [1])
+    assert headline(made) == [0] and "Runs: 1." in made.blocks(accuracy_section)[0].caption
     assert new.name in unused(made)[old.name]
 
 

@@ -1,14 +1,17 @@
 """Each table's figures, on runs whose mistakes are known."""
 
+import csv
 import math
+import re
 
 import numpy as np
 import pytest
 
 from tests.report.made import Made, column
 from tmask_cache.manifest.poses import Pose
-from tmask_cache.report.contents import SECTIONS, read_records
-from tmask_cache.report.render.document import Plot
+from tmask_cache.report.contents import SECTIONS
+from tmask_cache.report.render.document import Chapter, Plot, Section
+from tmask_cache.report.render.page import write_report
 from tmask_cache.report.render.tables import as_csv, as_latex
 from tmask_cache.report.sections.ablations import ablations_section
 from tmask_cache.report.sections.accuracy import accuracy_section
@@ -19,6 +22,7 @@ from tmask_cache.report.sections.masks import dimmed, masks_section
 from tmask_cache.report.sections.published import published_section
 from tmask_cache.report.sections.views import views_section
 from tmask_cache.report.strips import Strip
+from tmask_cache.report.study import read_records
 from tmask_cache.runs.chance import leads_over_guessing
 
 
@@ -31,7 +35,7 @@ def test_splits_weigh_the_same_however_many_seeds_they_have(tmp_path):
     made = Made(tmp_path, splits=2)
     for split, seed, labels in ((0, 0, "a"), (0, 1, "abc"), (1, 0, "abcd")):
         made.run(knows(labels), split=split, seed=seed)
-    cell = made.blocks(accuracy_section)[0].rows[0][5]
+    cell = made.blocks(accuracy_section)[0].rows[0][4]
     assert (cell.value, cell.spread) == pytest.approx((75, np.std([25, 75, 100], ddof=1)))
     (row,) = made.table(accuracy_section, "spread")
     assert row["Cross-view: Over seeds"] == row["Cross-view: Over splits"] == pytest.approx(50 / math.sqrt(2))
@@ -124,12 +128,12 @@ def test_a_threshold_that_masks_nothing_is_pointed_out(tmp_path):
     assert "masks next to nothing" in made.text(accuracy_section)
 
 
-def test_a_view_that_lacks_a_class_in_any_split_is_pointed_out_in_the_latex(tmp_path):
+def test_a_view_that_lacks_a_class_in_all_splits_is_pointed_out_in_the_latex(tmp_path):
     made = Made(tmp_path, splits=2)
-    made.run()
-    made.run(split=1, keep=lambda clip: (clip["view"], clip["label"]) != ("top", "a"))
+    for split, lacking in enumerate(("ab", "ac")):
+        made.run(split=split, keep=lambda clip, lacking=lacking: clip["view"] != "top" or clip["label"] not in lacking)
     for section in (accuracy_section, views_section):
-        assert "lack test clips of some classes: top in split 1 (a)." in as_latex(made.blocks(section)[0], "")
+        assert "lack test clips of some classes: top (a)." in as_latex(made.blocks(section)[0], "")
 
 
 def test_a_score_that_is_not_above_guessing_is_marked_in_every_form(tmp_path):
@@ -137,19 +141,63 @@ def test_a_score_that_is_not_above_guessing_is_marked_in_every_form(tmp_path):
     leads = leads_over_guessing(made.run(knows("a")))
     assert leads["trained_view"] > 0 >= leads["cross_view"]
     table = made.blocks(accuracy_section)[0]
-    assert r"$100.00$ & $100.00$ & $100.00$ & ${}^\dagger25.00$" in as_latex(table, "")
+    assert r"& ${}^\dagger25$ {" in as_latex(table, "")
     assert "Not above guessing" in as_latex(table, "") and "Cross-view: Balanced (not above guessing)" in as_csv(table)
     made.run(knows("abcd"))
     assert "guessing" not in as_latex(made.blocks(accuracy_section)[0], "")
 
 
-def test_top_5_is_said_to_say_nothing_only_where_it_is_100(tmp_path):
+def test_the_main_table_has_no_column_that_says_nothing_and_its_caption_has_the_setup(tmp_path):
+    made = Made(tmp_path / "four")
+    for probe in ("attn", "step"):
+        made.run(probe=probe, epochs=7)
+    table = made.blocks(accuracy_section)[0]
+    assert [name for _, name in table.headings] == ["Setup", "Method", *["Balanced", "Top-1"] * 2]
+    for words in ("16 frames of 224 px", "7 epochs", "Parameters: 1,234.", "only 3 test people"):
+        assert words in table.caption
+    ten = Made(tmp_path / "ten", classes="abcdefghij")
+    ten.run()
+    assert "Cross-view: Top-5" in ten.table(accuracy_section, "accuracy")[0]
+
+
+@pytest.mark.parametrize(("subjects", "best"), [(3, "75"), (60, "75.0")])
+def test_the_best_score_is_bold_with_as_many_decimals_as_its_interval_bears(tmp_path, subjects, best):
+    made = Made(tmp_path, subjects=subjects)
+    made.run(knows("abc"), probe="attn")
+    made.run(knows("a"))
+    table = made.blocks(accuracy_section)[0]
+    assert re.findall(r"mathbf\{(.*?)\}", as_latex(table, "")) == [best] * 2
+    page, *_ = write_report(tmp_path / "report", "", [], [Chapter("", "", [Section("", [table])])])
+    assert re.findall(r'"n"><strong>(.*?)</strong>', page.read_text(encoding="utf-8")) == [best] * 2
+    row = next(csv.DictReader(as_csv(table).splitlines()))
+    assert float(row["Cross-view: Balanced (low)"]) < 75 < float(row["Cross-view: Balanced (high)"])
+
+
+def test_folds_are_pooled_even_where_their_validation_clips_gave_them_other_rules_for_the_epoch(tmp_path):
+    made = Made(tmp_path, splits=2)
+    made.run(knows("abcd"), keep_epoch="best")
+    made.run(knows(""), split=1, keep_epoch="last", keep=lambda clip: clip["subject"] in ("v", "s1-0"))
+    (row,) = made.blocks(accuracy_section)[0].rows
+    assert (row[4].value, row[4].interval.people) == (75, 4)
+    assert column(made.table(accuracy_section, "spread"), "Cross-view: Mean of splits") == [50]
+    assert column(made.table(classes_section, "recall-cross-view"), "dinov2-base: STEP") == [75] * 4
+
+
+def test_confusion_is_drawn_for_the_method_that_validates_best_whatever_the_test_says(tmp_path):
     made = Made(tmp_path)
-    run = made.run()
-    assert "says nothing" in made.text(accuracy_section)
-    views = {name: scores.model_copy(update={"unknown_labels": 1}) for name, scores in run.test.views.items()}
-    run.model_copy(update={"test": run.test.model_copy(update={"views": views})}).save()
-    assert "says nothing" not in made.text(accuracy_section) and "training lacks" in made.text(accuracy_section)
+    made.run(mask="tmask", validation=60)
+    made.run(knows("a"), probe="tempo", validation=70)
+    plots = [block for block in made.blocks(classes_section) if isinstance(block, Plot)]
+    assert [plot.figure.axes[0].get_title() for plot in plots] == ["Tempo"] * 2
+
+
+def test_views_keep_the_manifests_order_whichever_was_trained_on(tmp_path):
+    made = Made(tmp_path)
+    made.run(train_view="top", mask="tmask")
+    assert list(made.table(views_section, "views")[0])[2:] == made.manifest.views
+    assert column(made.table(views_section, "views-in-full"), "View") == made.manifest.views
+    titles = [axes.get_title().split()[0] for axes in made.blocks(masks_section)[0].figure.axes[:3]]
+    assert titles == made.manifest.views
 
 
 def test_the_layer_is_chosen_on_validation_clips_whatever_the_test_says(tmp_path):

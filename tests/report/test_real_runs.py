@@ -18,9 +18,10 @@ from tests import worlds
 from tmask_cache.cli.main import app
 from tmask_cache.commands.report_strips import make_strips
 from tmask_cache.report import contents
-from tmask_cache.report.contents import SECTIONS, read_records
+from tmask_cache.report.contents import SECTIONS
 from tmask_cache.report.sections import embeddings, transdarc
 from tmask_cache.report.strips import load_strips
+from tmask_cache.report.study import read_records
 from tmask_cache.workspace import Workspace
 
 RULE = "import torch\ndef rule(tokens, distances, k):\n    return (torch.arange(16) < k).expand(tokens.shape[:3])\n"

@@ -5,8 +5,9 @@ import itertools
 import pytest
 
 from tests.report.made import Made, by_heading, column
-from tmask_cache.report.contents import read_records, write_records
+from tmask_cache.report.contents import write_records
 from tmask_cache.report.sections.tasks import TRIPLET, tasks_section
+from tmask_cache.report.study import read_records
 
 
 def with_tasks(root, change=lambda task, rows: rows, **options):

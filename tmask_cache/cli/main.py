@@ -7,6 +7,7 @@ import typer
 
 from tmask_cache.cli import (
     benchmarking,
+    comparing,
     exporting,
     extracting,
     finetuning,
@@ -26,7 +27,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.add_typer(importing.app, name="import")
-for group in (extracting, inspecting, probing, finetuning, studying, using, benchmarking):
+for group in (extracting, inspecting, probing, finetuning, comparing, studying, using, benchmarking):
     app.add_typer(group.app)
 app.add_typer(exporting.app, name="export")
 

@@ -21,13 +21,17 @@ app = typer.Typer()
 
 _GPU_FLOPS = 100e12
 Out = Annotated[str | None, typer.Option(metavar="FOLDER", help="Where to write. Default: the workspace's report/.")]
+Runs = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATTERN", help="Only these runs, as in tempo, 'step-*' or layer=8,split=0; repeatable."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Also replace files that the report did not write.")]
 
 
 @command(app, "report")
-def report(workspace: str | None, out: Out = None, overwrite: Overwrite = False) -> Outcome:
-    """Write one HTML page on all saved runs, with each table as CSV and LaTeX and each figure as PDF."""
-    written = tmask_cache.build_report(workspace, out=out, overwrite=overwrite)
+def report(workspace: str | None, runs: Runs = None, out: Out = None, overwrite: Overwrite = False) -> Outcome:
+    """Write one HTML page on the saved runs, with each table as CSV and LaTeX and each figure as PDF."""
+    written = tmask_cache.build_report(workspace, out=out, overwrite=overwrite, runs=runs or ())
 
     def text() -> None:
         if written.unused_runs:

@@ -1,95 +1,101 @@
 """The report's table of contents. To add a section, write a function that yields its blocks and list it here."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import DEFAULT, Manifest
+from tmask_cache.manifest.clips import DEFAULT
 from tmask_cache.report.experiment import Experiment
+from tmask_cache.report.matrix import Matrix
 from tmask_cache.report.methods import grouped
-from tmask_cache.report.records import comparable, sound_runs
+from tmask_cache.report.patterns import described
 from tmask_cache.report.render.document import Block, Chapter, Section, Table
 from tmask_cache.report.render.page import write_report
 from tmask_cache.report.render.plots import house_style
 from tmask_cache.report.sections.ablations import ablations_section
 from tmask_cache.report.sections.accuracy import accuracy_section
+from tmask_cache.report.sections.adapted import adapted_section
+from tmask_cache.report.sections.cameras import cameras_section
 from tmask_cache.report.sections.classes import classes_section
+from tmask_cache.report.sections.curves import curves_section
 from tmask_cache.report.sections.differences import differences_section
 from tmask_cache.report.sections.embeddings import embeddings_section
+from tmask_cache.report.sections.fused import fused_section
 from tmask_cache.report.sections.layers import layers_section
 from tmask_cache.report.sections.masks import masks_section, threshold_section
 from tmask_cache.report.sections.provenance import provenance_section
 from tmask_cache.report.sections.published import published_section
 from tmask_cache.report.sections.shortcuts import shortcuts_section
+from tmask_cache.report.sections.shots import shots_section
 from tmask_cache.report.sections.tasks import tasks_section
 from tmask_cache.report.sections.transdarc import transdarc_section
 from tmask_cache.report.sections.views import views_section
+from tmask_cache.report.study import Records
 from tmask_cache.report.suggestions import suggested
-from tmask_cache.runs.current import Present
-from tmask_cache.workspace import Workspace
 
 SECTIONS: dict[str, Callable[[Experiment], Iterable[Block]]] = {
     "Accuracy": accuracy_section,
     "Layers": layers_section,
+    "Few-shot": shots_section,
     "Does the mask help?": differences_section,
     "Quicker training": shortcuts_section,
     "TransDARC": transdarc_section,
     "Beside the paper": published_section,
     "Views": views_section,
+    "Fused cameras": lambda experiment: fused_section(experiment.headline, experiment.manifest),
     "Classes": classes_section,
     "Embeddings": embeddings_section,
     "Ablations": ablations_section,
     "The threshold": threshold_section,
     "Where the mask falls": masks_section,
-    "How this was made": provenance_section,
+    "Training": lambda experiment: curves_section(experiment.headline),
 }
-_NO_CHOICE = "Its method has several tuned values, and no validation clips to choose by."
 
 
-@dataclass(frozen=True)
-class Records:
-    manifest: Manifest
-    experiments: list[Experiment]
-    unused: dict[str, str]
-    """Why each of these runs is in no table."""
+def _sections(found: dict[str, Iterable[Block]]) -> list[Section]:
+    return [Section(title, shown) for title, blocks in found.items() if (shown := list(blocks))]
 
 
-def read_records(workspace: Workspace) -> Records:
-    present = Present(workspace)
-    manifest, (sound, unsound) = present.manifest, sound_runs(present)
-    if not sound and not unsound:
-        raise UserError(
-            f"{workspace.root} has no finished run to report on. Make one with train-probe or paper. "
-            f"{suggested(workspace, 'info')} shows what is ready."
-        )
-    runs, unused = comparable(sound, workspace)
-    groups = grouped(runs, lambda run: (run.identity.task, tuple(sorted(run.identity.train_view))))
-    order = sorted(groups, key=lambda key: (key[0] != manifest.default_task, key))
-    experiments = [Experiment(workspace, manifest, groups[key], sound) for key in order]
-    used = {run.name for experiment in experiments for method in experiment.methods for run in method.candidates}
-    for run in (run for run in runs if run.name not in used):
-        unused.setdefault(run.name, "Its settings diverged on another seed." if run.validation else _NO_CHOICE)
-    unused = dict(sorted((unsound | unused).items()))
-    if not used:
-        reasons = some((f"{name}: {reason}" for name, reason in unused.items()), separator="\n  ")
-        raise UserError(f"No run in {workspace.root} can be reported on:\n  {reasons}")
-    return Records(manifest, [experiment for experiment in experiments if experiment.methods], unused)
+def _task(experiment: Experiment) -> str:
+    return "" if experiment.task == DEFAULT else f", task {experiment.task}"
+
+
+def _chapter(experiment: Experiment, prefix: str) -> Chapter:
+    sections = {title: fill(experiment) for title, fill in SECTIONS.items() if experiment.methods}
+    sections["Adapted to a new camera"] = adapted_section(experiment)
+    sections["How this was made"] = provenance_section([*experiment.methods, *experiment.adapted])
+    return Chapter(f"Trained on {', '.join(experiment.train_views)}{_task(experiment)}", prefix, _sections(sections))
+
+
+def _across_cameras(found: list[Matrix], told: list[Experiment], prefix: str) -> Chapter:
+    """It stands for the chapters of the experiments in `told`, so it also has the gist of those."""
+    sections: dict[str, Iterable[Block]] = {"Train by test": cameras_section(found)}
+    if rows := [row for matrix in found for row in matrix.rows if row.experiment in told]:
+        methods, pattern = [row.method for row in rows], f"train_view={described(rows[0].method.first)['train_view']}"
+        more = suggested(told[0].workspace, "report", runs=pattern, out=told[0].workspace.root / "report-one-view")
+        sections["Fused cameras"] = fused_section(methods, told[0].manifest)
+        sections["Training"] = curves_section(methods)
+        sections["How this was made"] = [
+            f"For one row's classes, embeddings and masks, select its runs, as in {more}.",
+            *provenance_section(methods),
+        ]
+    return Chapter(f"Across cameras{_task(found[0].rows[0].experiment)}", prefix, _sections(sections))
+
+
+def _chapters(records: Records) -> Iterator[Chapter]:
+    across, own = records.across_cameras, records.with_chapters
+    for number, (found, told) in enumerate(across, 1):
+        yield _across_cameras(found, told, f"views-{number}-" * (len(across) + len(own) > 1))
+    for number, same in enumerate(grouped(own, lambda experiment: tuple(experiment.train_views)).values(), 1):
+        if sections := _sections({"Label sets": tasks_section(same)}):
+            yield Chapter(f"Trained on {', '.join(same[0].train_views)}, all tasks", f"all-{number}-", sections)
+    for number, experiment in enumerate(own, 1):
+        yield _chapter(experiment, f"{number}-" * (len(own) > 1))
 
 
 def write_records(records: Records, folder: Path, notices: Sequence[str] = (), overwrite: bool = False) -> list[Path]:
-    """Each task and choice of training views is a chapter, and only the table of label sets spans two."""
-    chapters, several, notices = [], len(records.experiments) > 1, list(notices)
+    """Each task and choice of training views is a chapter, but a sweep over the cameras is one for all its views."""
     with house_style():
-        for number, same in enumerate(grouped(records.experiments, lambda e: tuple(e.train_views)).values(), 1):
-            if blocks := list(tasks_section(same)):
-                title = f"Trained on {', '.join(same[0].train_views)}, all tasks"
-                chapters.append(Chapter(title, f"all-{number}-", [Section("Label sets", blocks)]))
-        for number, experiment in enumerate(records.experiments, 1):
-            sections = [Section(title, shown) for title, fill in SECTIONS.items() if (shown := list(fill(experiment)))]
-            task = "" if experiment.task == DEFAULT else f", task {experiment.task}"
-            title = f"Trained on {', '.join(experiment.train_views)}{task}"
-            chapters.append(Chapter(title, f"{number}-" * several, sections))
+        chapters, notices = list(_chapters(records)), list(notices)
         if records.unused:
             notices.append(f"Runs that could not be used: {len(records.unused):,}. They are listed at the end.")
             caption, rows = "They are still in the workspace.", list(records.unused.items())

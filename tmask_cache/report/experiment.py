@@ -1,5 +1,6 @@
 """All that the sections of one chapter draw on: the methods of one task and one choice of training views."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from tmask_cache.report.methods import (
     NO_MASK,
     T_MASK,
     Method,
+    alike,
     by_split,
     gather,
     grouped,
@@ -24,6 +26,7 @@ from tmask_cache.runs.chance import leads_by_view
 from tmask_cache.runs.choice import choose_on_validation
 from tmask_cache.runs.identity import PREFIX
 from tmask_cache.runs.outcomes import Outcomes
+from tmask_cache.runs.pooling import Accuracy, Difference, Pool
 from tmask_cache.runs.record import Run
 from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
@@ -66,7 +69,7 @@ class Pair:
     masked_runs: list[Run]
 
 
-def average(runs: Sequence[Run], value: Callable[[Run], float | None], digits: int = 2) -> Number | None:
+def average(runs: Sequence[Run], value: Callable[[Run], float | None], digits: int = 1) -> Number | None:
     """The mean over splits of the mean over seeds, and the deviation of all runs. None if any run has no value."""
     splits = [[number for run in split if (number := value(run)) is not None] for split in by_split(runs)]
     found = [float(number) for split in splits for number in split]
@@ -77,6 +80,22 @@ def average(runs: Sequence[Run], value: Callable[[Run], float | None], digits: i
 
 def validation(runs: Sequence[Run], metric: str) -> Number | None:
     return average(runs, lambda run: getattr(run.validation, metric) if run.validation else None)
+
+
+def by_validation(methods: Iterable[Method]) -> list[Method]:
+    """The best first. Only scores of the same splits are like for like, so those with the most splits lead."""
+
+    def merit(method: Method) -> tuple[bool, int, float]:
+        score = validation(method.runs, "balanced")
+        return score is not None, len(by_split(method.runs)), score.value if score else 0
+
+    return sorted(methods, key=merit, reverse=True)
+
+
+def estimated(found: Accuracy | Difference) -> Number:
+    if isinstance(found, Accuracy):
+        return Number(found.value, interval=found)
+    return Number(found.difference, signed=True, interval=found)
 
 
 def masked_percent(runs: Sequence[Run], scope: Scope) -> Number | None:
@@ -102,10 +121,13 @@ class Experiment:
     def __init__(self, workspace: Workspace, manifest: Manifest, runs: Sequence[Run], sound: Sequence[Run]) -> None:
         """`sound` has all runs that are whole and current, those that are in no table included."""
         self.workspace, self.manifest, self.sound = workspace, manifest, {run.name: run for run in sound}
-        self.task, self.train_views = str(runs[0].identity.task), sorted(runs[0].identity.train_view)
-        self.methods = gather(runs)
+        self.task = str(runs[0].identity.task)
+        self.train_views = [view for view in manifest.views if view in runs[0].identity.train_view]
+        adapted, runs = ([run for run in runs if bool(run.identity.adapted_view) == one] for one in (True, False))
+        self.methods, self.adapted = gather(runs), gather(adapted)
         self.chosen = {run.name for run in choose_on_validation(runs, across_layers=True)}
         self._outcomes: dict[tuple[str, str], Outcomes] = {}
+        self._pools: dict[tuple[str, ...], Pool] = {}
         self._leads: dict[str, dict[str, float]] = {}
 
     def outcomes(self, run: Run, part: str = "test") -> Outcomes:
@@ -113,11 +135,16 @@ class Experiment:
             self._outcomes[run.name, part] = Outcomes.read(run, part)
         return self._outcomes[run.name, part]
 
+    def pool(self, runs: Sequence[Run]) -> Pool:
+        if (names := tuple(run.name for run in runs)) not in self._pools:
+            self._pools[names] = Pool.of_runs(runs, self.outcomes)
+        return self._pools[names]
+
     @cached_property
     def views(self) -> list[str]:
-        """Every view that a method was scored on, the training views first."""
+        """Every view that a method was scored on, in the manifest's order."""
         scored = {view for method in self.methods for run in method.runs if run.test for view in run.test.views}
-        return sorted((view for view in self.manifest.views if view in scored), key=lambda v: v not in self.train_views)
+        return [view for view in self.manifest.views if view in scored]
 
     @cached_property
     def trained(self) -> Scope | None:
@@ -146,9 +173,15 @@ class Experiment:
         most = max(filter(None, counts), key=lambda some: (counts[some], len(some)), default=())
         return Scope(name, most, pooled) if most else None
 
-    def accuracy(self, runs: Sequence[Run], scope: Scope | None, metric: str) -> Number | None:
-        number = average(runs, lambda run: scope.score(run, metric)) if scope else None
-        if not scope or not number or metric != "balanced":
+    def accuracy(self, runs: Sequence[Run], scope: Scope | None, metric: str, interval: bool = False) -> Number | None:
+        """With the splits' clips pooled and the seeds averaged. The spread is that of the runs' own scores."""
+        if not scope or not (number := average(runs, lambda run: scope.score(run, metric))):
+            return None
+        pool, how = self.pool(runs), (scope.views, metric, scope.pooled)
+        found = pool.accuracy(*how) if interval else None
+        value = found.value if found else pool.score(*how)
+        number = replace(number, value=value, interval=found)
+        if metric != "balanced":
             return number
         self._leads |= {run.name: leads_by_view(self.outcomes(run)) for run in runs if run.name not in self._leads}
         lead = fmean(self._leads[run.name][view] for run in runs for view in scope.views)
@@ -164,8 +197,10 @@ class Experiment:
     def score_columns(self, names: Collection[str] = METRIC_NAMES.values()) -> list[Heading]:
         return [(scope.name, name) for scope in self.scopes for name in names]
 
-    def scores(self, runs: Sequence[Run], metrics: Iterable[str] = METRIC_NAMES) -> list[Number | None]:
-        return [self.accuracy(runs, scope, metric) for scope in self.scopes for metric in metrics]
+    def scores(
+        self, runs: Sequence[Run], metrics: Iterable[str] = METRIC_NAMES, interval: bool = False
+    ) -> list[Number | None]:
+        return [self.accuracy(runs, scope, metric, interval) for scope in self.scopes for metric in metrics]
 
     @property
     def part_columns(self) -> list[Heading]:
@@ -182,13 +217,20 @@ class Experiment:
     def headline(self) -> list[Method]:
         """All but the controls, which have tables of their own.
 
-        Those are a random mask that has a T-Mask to go with, and a calibration that is another with parts left out.
+        Those are a random mask that has a T-Mask to go with, a calibration that is another with parts left out, and
+        a few-shot method that also ran with more clips.
         """
-        reduced = []
+        reduced = [method for ladder in self.shot_ladders for method in ladder[:-1]]
         for variants in self.variants:
             on = {method: {n for n, value in enumerate(switches(method)) if value} for method in variants}
             reduced += [method for method in variants if any(on[method] < others for others in on.values())]
         return [method for method in self.methods if not self.control_thresholds(method) and method not in reduced]
+
+    @cached_property
+    def shot_ladders(self) -> list[list[Method]]:
+        """Groups that differ in their number of training clips alone, the fewest first."""
+        groups = (methods for methods in alike(self.methods, lambda method: method.first, "shots") if len(methods) > 1)
+        return [sorted(methods, key=lambda method: method.identity.shots or math.inf) for methods in groups]
 
     @cached_property
     def variants(self) -> list[list[Method]]:
@@ -264,6 +306,12 @@ class Experiment:
         lead = max(methods, key=rank)
         baseline = self.sibling(lead, NO_MASK)
         return [baseline, lead] if baseline in methods and baseline is not lead else [lead]
+
+    @property
+    def best(self) -> Method:
+        """On validation clips. Without any, the method that figures show."""
+        best = by_validation(self.headline)[0]
+        return best if validation(best.runs, "balanced") else self.lead
 
     @property
     def lead(self) -> Method:

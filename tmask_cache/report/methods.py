@@ -97,6 +97,23 @@ def method_key(run: Run, *without: str) -> str:
     return digest(run.identity.method(*TUNED, "seed", "split", *without))
 
 
+def alike(items: Iterable[T], run_of: Callable[[T], Run], *without: str) -> list[list[T]]:
+    """Groups that differ only in the named settings, and in the rule for the epoch where that went with them.
+
+    `--keep-epoch auto` goes by the number of validation clips, which each split and choice of views has its own of.
+    """
+
+    def place(item: T) -> str:
+        return repr([getattr(run_of(item).identity, name) for name in without])
+
+    groups = []
+    for same in grouped(items, lambda item: method_key(run_of(item), "keep_epoch", *without)).values():
+        by_rule = grouped(same, lambda item: run_of(item).identity.keep_epoch).values()
+        apart = sum(len(set(map(place, ruled))) for ruled in by_rule) == len(set(map(place, same)))
+        groups += [same] if apart else by_rule
+    return groups
+
+
 def at_any_layer(run: Run) -> str | None:
     return Identity(**run.cache_identity).at_any_layer if run.cache_identity else None
 
@@ -110,9 +127,13 @@ def mask_name(identity: RunIdentity) -> str:
     return _with_options(_MASKS.get(identity.mask, identity.mask), identity.mask_option)
 
 
+def shots_name(identity: RunIdentity) -> str:
+    return f", {identity.shots:,}-shot" if identity.shots else ""
+
+
 def gather(runs: Sequence[Run]) -> list[Method]:
     """The methods among the comparable runs of one task and training view, in the order of the tables."""
-    families = grouped(runs, method_key).values()
+    families = alike(runs, lambda run: run, "split")
     found = [(chosen, tried) for tried in families if (chosen := in_order(choose_on_validation(tried)))]
     caches = {run.name: Identity(**run.cache_identity) for run in runs if run.cache_identity}
     # An early cache does not record its backbone's depth. Another cache of the same weights may.
@@ -129,7 +150,7 @@ def gather(runs: Sequence[Run]) -> list[Method]:
     def place(method: Method) -> tuple[object, ...]:
         s, backbone = method.identity, method.facts["backbone"]
         setup = get_args(Kind).index(s.kind), "dinov2" not in backbone, backbone, method.layer or 0, method.setup
-        probe = [*_PROBES, s.probe].index(s.probe), s.probe, s.train_queries or 0
+        probe = [*_PROBES, s.probe].index(s.probe), s.probe, s.train_queries or 0, s.shots or 0
         return *setup, *probe, method.name.replace(f" + {mask_name(s)}", ""), method.masked, s.mask, method.name
 
     return sorted(methods, key=place)
@@ -155,7 +176,7 @@ def _setup_facts(runs: list[Run], methods: list[list[Run]], layers: dict[str, in
             value, idle = getattr(run.identity, name), name == "fps" and run.identity.sampling == "spread"
             if not idle and any(getattr(other.identity, name) != value for other in probes):
                 facts[name] = f"{name.replace('_', ' ')} {listed(value)}"
-    facts |= {"kind": "calibrated"} if run.kind == "calibrated" else {}
+    facts |= {"kind": run.kind} if run.kind in ("calibrated", "adapted") else {}
     return facts | ({"splits": f"splits {splits_of(runs)}"} if len(set(map(splits_of, methods))) > 1 else {})
 
 
@@ -167,8 +188,9 @@ def _with_options(name: str, options: dict[str, Any]) -> str:
 def _name(identity: RunIdentity, peers: list[RunIdentity]) -> str:
     """The probe and mask, and whatever else tells it from the same probe in its setup."""
     probe, queries = identity.probe, identity.train_queries
-    named = "seed", "split", "mask", "mask_option", "probe_option", "train_queries", "cache"
-    rivals = [peer for peer in peers if peer.probe == probe]
+    named = "seed", "split", "mask", "mask_option", "probe_option", "train_queries", "cache", "shots"
+    named += "train_view", "adapted_view"
+    rivals = [peer for peer in peers if peer.probe == probe and bool(peer.shots) == bool(identity.shots)]
     # A calibration's defaults go without saying, and so does its using all the variants that there are.
     usual = CalibrationSettings().model_dump() | {"augment": max(peer.calibration.get("augment", 0) for peer in rivals)}
     details = [f"{queries} queries"] * bool(queries) + [
@@ -179,4 +201,5 @@ def _name(identity: RunIdentity, peers: list[RunIdentity]) -> str:
     ]
     words = [_with_options(_PROBES.get(probe, probe) if identity.cache_fingerprint else probe, identity.probe_option)]
     words += [mask_name(identity)] * (identity.mask != NO_MASK) + ["TransDARC"] * (identity.kind == "calibrated")
-    return " + ".join(words) + f" ({', '.join(details)})" * bool(details)
+    adapted = f", adapted to {' and '.join(identity.adapted_view)}" * bool(identity.adapted_view)
+    return " + ".join(words) + f" ({', '.join(details)})" * bool(details) + shots_name(identity) + adapted

@@ -6,7 +6,7 @@ from tmask_cache.errors import UserError
 from tmask_cache.report.methods import at_any_layer, grouped, method_key
 from tmask_cache.report.suggestions import extraction, in_workspace, suggested
 from tmask_cache.runs.current import Present
-from tmask_cache.runs.record import RECORD, Run, read_run
+from tmask_cache.runs.record import PREDICTIONS, RECORD, Run, read_run
 from tmask_cache.system.files import digest
 from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
 from tmask_cache.workspace import Workspace
@@ -23,9 +23,9 @@ def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
             if cause := present.outdated(run):
                 unused[run.name] = f"Outdated: {in_workspace(workspace, cause)}"
                 continue
-            # Read in full, because the first release's files have no checksums to go by.
+            # The first release's files have no checksums to go by, so they are read in full.
             if run.test:
-                run.predictions(), run.mask_frequency()
+                run.predictions([] if PREDICTIONS in run.checksums else None), run.mask_frequency()
             if run.test and run.kind == "calibrated":
                 read_calibration(run), read_embedding_sample(run)
             runs.append(run)

@@ -16,6 +16,8 @@ from tmask_cache.runs.scores import part_of
 
 _NAMING = ("video", "start_frame", "end_frame", "view", "label")
 _KEPT = (*_NAMING, "subject", "event", "short", "masked_share")
+COLUMNS = [*_KEPT, "part", "logits"]
+"""Of the predictions. The embeddings are most of their size."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,13 @@ class Outcomes:
 
     @classmethod
     def read(cls, run: Run, part: str = "test") -> "Outcomes":
-        return cls.of(part_of(run.predictions([*_KEPT, "part", "logits"]), part), run.classes)
+        return cls.of(part_of(run.predictions(COLUMNS), part), run.classes)
 
     def __getitem__(self, rows: np.ndarray) -> "Outcomes":
         return Outcomes(self.table.take(rows), self.classes, self.choices[rows], self.ranks[rows])
+
+    def of_view(self, view: str) -> "Outcomes":
+        return self[np.flatnonzero(self.views == view)]
 
     @property
     def clips(self) -> pa.Table:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -20,6 +20,7 @@ from tmask_cache.system.records import Value
 FEW_PEOPLE = 8
 """With fewer, Student's quantile alone widens an interval by a quarter or more, and the user is told why."""
 _RANKS = {"balanced": 1, "top1": 1, "top5": 5}
+Read = Callable[[Run], Outcomes]
 
 
 class Interval(Value):
@@ -59,18 +60,34 @@ class Pool:
     @classmethod
     def of(cls, folds: Iterable[Sequence[Outcomes]]) -> "Pool":
         """Each fold is given as its seeds."""
-        return cls.joined([_fold(seeds, ()) for seeds in folds])
+        return cls.joined([_averaged(on_shared_clips(seeds)) for seeds in folds])
 
     @classmethod
-    def of_runs(cls, runs: Iterable[Run], read: Callable[[Run], Outcomes] = Outcomes.read) -> "Pool":
+    def of_runs(cls, runs: Iterable[Run], read: Read = Outcomes.read) -> "Pool":
         return cls.of(list(map(read, seeds)) for seeds in _by_split(runs).values())
 
     @classmethod
-    def paired(cls, runs: Iterable[Run], baseline: Iterable[Run], read: Callable[[Run], Outcomes]) -> "Pool | None":
-        """The runs less the baseline, on the clips that both scored in the same split. None if there are none."""
-        ours, theirs = _by_split(runs), _by_split(baseline)
-        folds = [_fold(list(map(read, ours[n])), list(map(read, theirs[n]))) for n in ours if n in theirs]
-        return cls.joined(folds) if any(len(fold.table) for fold in folds) else None
+    def aligned(
+        cls, runs: Iterable[Run], baseline: Iterable[Run], read: Read = Outcomes.read, read_baseline: Read | None = None
+    ) -> "tuple[Pool, Pool] | None":
+        """A pool for each side, of the clips that both scored in the same split. None if there are none."""
+        ours, theirs, folds = _by_split(runs), _by_split(baseline), []
+        for split in (split for split in ours if split in theirs):
+            shared = on_shared_clips([*map(read, ours[split]), *map(read_baseline or read, theirs[split])])
+            folds.append((_averaged(shared[: len(ours[split])]), _averaged(shared[len(ours[split]) :])))
+        if not any(len(fold.table) for fold, _ in folds):
+            return None
+        return cls.joined([fold for fold, _ in folds]), cls.joined([fold for _, fold in folds])
+
+    @classmethod
+    def paired(cls, runs: Iterable[Run], baseline: Iterable[Run], read: Read = Outcomes.read) -> "Pool | None":
+        """The runs less the baseline."""
+        pools = cls.aligned(runs, baseline, read)
+        return pools[0] - pools[1] if pools else None
+
+    def __sub__(self, baseline: "Pool") -> "Pool":
+        """Both have the same clips in the same order."""
+        return Pool(self.table, {k: hits - baseline.hits[k] for k, hits in self.hits.items()})
 
     @classmethod
     def joined(cls, pools: Sequence["Pool"]) -> "Pool":
@@ -97,31 +114,40 @@ class Pool:
     def within(self, views: Sequence[str]) -> np.ndarray:
         return np.isin(self.views, views)[self._codes["view"]]
 
-    def _sample(self, views: Sequence[str], metric: str, together: bool) -> tuple[Sample, dict]:
-        chosen = self.within(views)
+    def _sample(self, chosen: np.ndarray, metric: str, together: bool) -> Sample:
         view, label, subject = (values[chosen] for values in self._codes.values())
-        people = 0 if subject.min() < 0 else int(np.count_nonzero(np.bincount(subject)))
-        units = subject if people > 1 else self._moments[chosen]
-        sample = Sample(self.hits[_RANKS[metric]][chosen], units, view * (not together), label * (metric == "balanced"))
-        return sample, {"people": people, "over": "people" if people > 1 else "clips"}
+        return Sample(self.hits[_RANKS[metric]][chosen], subject, view * (not together), label * (metric == "balanced"))
+
+    def _with_units(self, views: Sequence[str], metric: str, together: bool) -> tuple[Sample, dict]:
+        sample = self._sample(chosen := self.within(views), metric, together)
+        people = 0 if sample.units.min() < 0 else int(np.count_nonzero(np.bincount(sample.units)))
+        if people > 1:
+            return sample, {"people": people, "over": "people"}
+        return replace(sample, units=self._moments[chosen]), {"people": people, "over": "clips"}
+
+    def score(self, views: Sequence[str], metric: str = "balanced", together: bool = False) -> float:
+        """In percent: the mean of these views' scores, or the score of their clips `together`."""
+        return _percent(self._sample(self.within(views), metric, together).score)
 
     def accuracy(self, views: Sequence[str], metric: str = "balanced", together: bool = False) -> Accuracy:
-        """In percent: the mean of these views' scores, or the score of their clips `together`."""
-        sample, basis = self._sample(views, metric, together)
+        sample, basis = self._with_units(views, metric, together)
         low, high = map(_percent, sample.share_interval())
         return Accuracy(value=_percent(sample.score), low=low, high=high, **basis)
 
     def difference(self, views: Sequence[str], metric: str = "balanced", together: bool = False) -> Difference:
         """Of a paired pool, in percentage points."""
-        sample, basis = self._sample(views, metric, together)
+        sample, basis = self._with_units(views, metric, together)
         low, high = map(_percent, sample.difference_interval())
         return Difference(difference=_percent(sample.score), low=low, high=high, **basis)
 
     def by_person(self, views: Sequence[str], metric: str = "balanced", together: bool = False) -> dict[str, float]:
         """Each one's score, over the classes and views that they have."""
-        names, subject, within = distinct(self.table["subject"]), self._codes["subject"], self.within(views)
-        people = {names[n]: self.where(subject == n) for n in np.unique(subject[within]) if n >= 0}
-        return {name: _percent(pool._sample(views, metric, together)[0].score) for name, pool in people.items()}
+        names, subject = distinct(self.table["subject"]), self._codes["subject"]
+        rows = np.flatnonzero(self.within(views) & (subject >= 0))
+        rows = rows[np.argsort(subject[rows], kind="stable")]
+        people, starts = np.unique(subject[rows], return_index=True)
+        clips = zip(people, np.split(rows, starts[1:]), strict=False)
+        return {names[person]: _percent(self._sample(own, metric, together).score) for person, own in clips}
 
     def headline(self, results: Results) -> dict[str, dict[str, Accuracy]]:
         """By `trained_view` and `cross_view`, where the results have them, and then by metric."""
@@ -145,13 +171,8 @@ def _by_split(runs: Iterable[Run]) -> dict[int | None, list[Run]]:
     return splits
 
 
-def _fold(seeds: Sequence[Outcomes], baseline: Sequence[Outcomes]) -> Pool:
-    shared = on_shared_clips([*seeds, *baseline])
-    hits = {}
-    for k in set(_RANKS.values()):
-        right = np.stack([run.ranks < k for run in shared])
-        hits[k] = right[: len(seeds)].mean(0) - (right[len(seeds) :].mean(0) if baseline else 0)
-    return Pool(shared[0].table, hits)
+def _averaged(seeds: Sequence[Outcomes]) -> Pool:
+    return Pool(seeds[0].table, {k: np.mean([seed.ranks < k for seed in seeds], 0) for k in set(_RANKS.values())})
 
 
 def run_intervals(runs: Sequence[Run]) -> dict[str, dict[str, Accuracy]]:

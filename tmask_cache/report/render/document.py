@@ -5,19 +5,30 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
+from tmask_cache.runs.pooling import Interval
+
 
 @dataclass(frozen=True)
 class Number:
     value: float
     spread: float | None = None
-    digits: int = 2
+    digits: int = 1
     signed: bool = False
     guessing: bool = False
     """A balanced accuracy that is not shown to be above guessing."""
+    interval: Interval | None = None
+    """Shown in place of the spread."""
+    best: bool = False
 
-    def shown(self, plus_minus: str = " ± ") -> str:
-        value = f"{self.value:{'+' * self.signed}z.{self.digits}f}"
-        return value if self.spread is None else f"{value}{plus_minus}{self.spread:.{self.digits}f}"
+    def rounded(self, value: float) -> str:
+        return f"{value:{'+' * self.signed}z.{self.digits}f}"
+
+    def doubt(self) -> str:
+        """What follows the value."""
+        if self.interval:
+            between = " to " if self.signed else "\N{EN DASH}"
+            return f" ({self.rounded(self.interval.low)}{between}{self.rounded(self.interval.high)})"
+        return "" if self.spread is None else f" ± {self.spread:.{self.digits}f}"
 
 
 Cell = str | int | Number | None

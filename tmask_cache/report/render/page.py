@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from tmask_cache.report.render.document import Chapter, Plot, Table
+from tmask_cache.report.render.document import Chapter, Number, Plot, Table
 from tmask_cache.report.render.folder import write_files
 from tmask_cache.report.render.plots import saved
 from tmask_cache.report.render.tables import as_csv, as_latex, grid_of, shown
@@ -40,7 +40,7 @@ def write_report(
         lstrip_blocks=True,
     )
     environment.filters |= {"grid_of": grid_of, "shown": shown, "around_commands": _COMMAND.split}
-    environment.tests["table"] = lambda block: isinstance(block, Table)
+    environment.tests |= {"table": lambda x: isinstance(x, Table), "score": lambda x: isinstance(x, Number)}
     page = environment.get_template("page.html.j2").render(
         title=title, notices=notices, chapters=chapters, images=images
     )

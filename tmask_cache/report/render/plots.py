@@ -81,10 +81,16 @@ def symbols(count: int) -> list[tuple[str, str]]:
 
 
 def series(axes: Axes, places: Sequence[float], scores: Sequence[Number | None], number: int = 0) -> ErrorbarContainer:
-    """A line through the scores that exist, with their spreads as bars, in the style of this number."""
-    points = [(x, score.value, score.spread or 0) for x, score in zip(places, scores, strict=True) if score]
+    """A line through the scores that exist, with their intervals or spreads as bars, in the style of this number."""
+
+    def bars(score: Number) -> tuple[float, float]:
+        ends = score.interval
+        return (score.value - ends.low, ends.high - score.value) if ends else (score.spread or 0, score.spread or 0)
+
+    points = [(x, score.value, *bars(score)) for x, score in zip(places, scores, strict=True) if score]
+    x, y, *errors = np.reshape(points, (-1, 4)).T
     style: dict[str, Any] = {"color": _COLOURS[number], "marker": _MARKERS[number], "markersize": 4, "linewidth": 1}
-    return axes.errorbar(*np.reshape(points, (-1, 3)).T, clip_on=False, **style)
+    return axes.errorbar(x, y, errors, clip_on=False, **style)
 
 
 def text_inches(names: list[str]) -> float:

@@ -55,12 +55,12 @@ def grid_of(table: Table) -> Grid:
 
 def shown(cell: Cell) -> str:
     if isinstance(cell, Number):
-        return "†" * cell.guessing + cell.shown()
+        return "†" * cell.guessing + cell.rounded(cell.value) + cell.doubt()
     return "\N{EN DASH}" if cell is None else cell if isinstance(cell, str) else f"{cell:,}"
 
 
 def as_csv(table: Table) -> str:
-    """Numbers are not rounded, spreads and marks have columns of their own, and a dash is an empty cell."""
+    """Numbers are not rounded, spreads, intervals and marks have columns of their own, and a dash is an empty cell."""
     columns: list[list[object]] = []
     for number, heading in enumerate(table.headings):
         name, cells = ": ".join(filter(None, heading)), [row[number] for row in table.rows]
@@ -68,6 +68,9 @@ def as_csv(table: Table) -> str:
         spreads = [cell.spread if isinstance(cell, Number) else None for cell in cells]
         if any(spread is not None for spread in spreads):
             columns.append([f"{name} (SD)", *spreads])
+        intervals = [cell.interval if isinstance(cell, Number) else None for cell in cells]
+        if any(intervals):
+            columns += [[f"{name} ({end})", *(getattr(one, end, None) for one in intervals)] for end in ("low", "high")]
         marks = ["yes" if isinstance(cell, Number) and cell.guessing else None for cell in cells]
         if any(marks):
             columns.append([f"{name} (not above guessing)", *marks])
@@ -98,7 +101,12 @@ def _latex_character(character: str) -> str:
 
 def _latex_cell(cell: Cell) -> str:
     if isinstance(cell, Number):
-        return "$" + r"{}^\dagger" * cell.guessing + cell.shown(r" \pm ") + "$"
+        value = rf"\mathbf{{{cell.rounded(cell.value)}}}" if cell.best else cell.rounded(cell.value)
+        value = r"{}^\dagger" * cell.guessing + value
+        if ends := cell.interval:
+            low, between, high = cell.rounded(ends.low), " to " if cell.signed else "--", cell.rounded(ends.high)
+            return rf"${value}$ {{\scriptsize (${low}${between}${high}$)}}"
+        return "$" + value + cell.doubt().replace("±", r"\pm") + "$"
     return "--" if cell is None else latex_text(shown(cell))
 
 

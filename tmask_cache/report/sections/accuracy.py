@@ -1,49 +1,59 @@
 """The headline: every method on the trained view and across views."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, stdev
 
-import pyarrow as pa
-
 from tmask_cache.errors import some
-from tmask_cache.manifest.checks import lacking_classes_note
-from tmask_cache.report.experiment import Experiment, Scope, masked_percent
+from tmask_cache.report.experiment import METRIC_NAMES, Experiment, Scope, masked_percent
 from tmask_cache.report.methods import Method, by_split, grouped, listed, splits_of
 from tmask_cache.report.render.document import Block, Cell, Number
+from tmask_cache.report.render.polish import polished
 from tmask_cache.report.suggestions import training
 
 NEXT_TO_NOTHING = 1.0
 """Percent of the tokens."""
+_TOP5_CLASSES = 10
+"""With fewer, guessing alone gives a top-5 above 50%."""
 
 
 def accuracy_section(experiment: Experiment) -> Iterator[Block]:
     methods, cross = experiment.headline, experiment.cross
 
+    metrics = {
+        metric: name
+        for metric, name in METRIC_NAMES.items()
+        if metric != "top5" or _classes(experiment) >= _TOP5_CLASSES
+    }
+
     def cells(method: Method) -> list[Cell]:
         share = masked_percent(method.runs, experiment.scopes[0]) if method.masked else None
-        return [*experiment.scores(method.runs), method.first.parameters, share, len(method.runs)]
+        scores = experiment.scores(method.runs, metrics, interval=True)
+        return [*scores, method.first.parameters, share, len(method.runs)]
 
-    yield experiment.by_method(
-        "accuracy",
-        "Accuracy on test clips",
-        "In percent. "
-        + (f"Cross-view is the mean over {', '.join(cross.views)}. " if cross else "")
-        + "Where there are several runs: mean ± standard deviation over seeds and splits. Learning rate and threshold "
-        "are chosen on the training view's validation clips. The masked share is "
-        + ("the trained view's." if experiment.trained else "the unseen views'.")
-        + lacking_classes(experiment),
-        [*experiment.score_columns(), "Parameters", "Masked %", "Runs"],
-        cells,
+    pooled = any(len(method.runs) > 1 for method in methods)
+    caption = [
+        "In percent" + ", with folds pooled and seeds averaged" * pooled + ".",
+        f"Trained on {', '.join(experiment.train_views)}.",
+        f"Cross-view is the mean over {', '.join(cross.views)}." if cross else "",
+        setups_note(methods),
+        "Learning rate and threshold are chosen on the training view's validation clips.",
+        f"The masked share is the {'trained view' if experiment.trained else 'cross-view'}'s."
+        * any(method.masked for method in methods),
+        lacking_classes(experiment).strip(),
+    ]
+    columns = [*experiment.score_columns(metrics.values()), "Parameters", "Masked %", "Runs"]
+    yield polished(
+        experiment.by_method("accuracy", "Accuracy on test clips", " ".join(filter(None, caption)), columns, cells)
     )
-    yield from _setups(methods)
     yield from _caveats(experiment)
-    if any(len(method.runs) > 1 for method in methods):
+    if pooled:
         caption = (
-            "Standard deviation of balanced accuracy: between the seeds of a split, and between the splits' means."
+            "Balanced accuracy: the mean of the splits' own scores, and the standard deviation between the seeds of a "
+            "split and between the splits' means."
         )
-        columns = ["On split", "With seed", *experiment.score_columns(("Over seeds", "Over splits"))]
+        columns = ["On split", "With seed", *experiment.score_columns(("Mean of splits", "Over seeds", "Over splits"))]
         spreads = partial(_spreads, experiment.scopes)
         yield replace(
             experiment.by_method("spread", "Spread over seeds and over splits", caption, columns, spreads), folded=True
@@ -54,14 +64,25 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
         yield f"Each figure comes from one seed on one split, so there is no spread.{more}"
 
 
-def _setups(methods: list[Method]) -> Iterator[str]:
-    for setup, (method, *_) in grouped((m for m in methods if m.first.kind == "probe"), lambda m: m.setup).items():
+def setups_note(methods: Sequence[Method]) -> str:
+    """For a caption: size, frames and epochs, once if all setups share them."""
+
+    def words(method: Method) -> str:
         s, size = method.identity, (method.first.cache_identity or {}).get("image_size")
-        rate = f" at {s.fps:g} fps" * (s.sampling == "window")
-        yield (
-            f"{setup}: {s.frames} frames of {size} px, {s.sampling} sampling{rate}, {s.epochs:,} epochs, "
-            f"split {splits_of(method.runs)}."
+        rate, splits = f" at {s.fps:g} fps" * (s.sampling == "window"), "s" * (len(by_split(method.runs)) > 1)
+        return (
+            f"{s.frames} frames of {size} px, {s.sampling} sampling{rate}, {s.epochs:,} epoch{'s' * (s.epochs > 1)}, "
+            f"split{splits} {splits_of(method.runs)}."
         )
+
+    setups = {method.setup: words(method) for method in methods if method.first.cache_identity}
+    if len(set(setups.values())) == 1:
+        return setups.popitem()[1]
+    return " ".join(f"{setup}: {text}" for setup, text in setups.items())
+
+
+def _classes(experiment: Experiment) -> int:
+    return max(len(run.classes) for method in experiment.headline for run in method.runs)
 
 
 def _spreads(scopes: list[Scope], method: Method) -> Iterator[Cell]:
@@ -70,28 +91,28 @@ def _spreads(scopes: list[Scope], method: Method) -> Iterator[Cell]:
         splits = by_split(method.runs) if all(map(scope.covers, method.runs)) else []
         scores = [[scope.score(run, "balanced") or 0 for run in runs] for runs in splits]
         variances = [stdev(seeds) ** 2 for seeds in scores if len(seeds) > 1]
+        yield Number(fmean(map(fmean, scores))) if scores else None
         yield Number(fmean(variances) ** 0.5) if variances else None
         yield Number(stdev(map(fmean, scores))) if len(scores) > 1 else None
 
 
 def lacking_classes(experiment: Experiment) -> str:
     """For a caption. It goes by the clips that were scored, which may be fewer than the manifest has."""
-    scored = [(run.identity.split, experiment.outcomes(run)) for method in experiment.headline for run in method.runs]
-    found = {(split, *clip) for split, o in scored for clip in zip(o.views.tolist(), o.labels.tolist(), strict=True)}
-    rows = [{"split": s, "view": view, "label": k, "part": "test", "task": experiment.task} for s, view, k in found]
-    note = lacking_classes_note(replace(experiment.manifest, table=pa.Table.from_pylist(rows)), experiment.task)
-    return f" {note}" if note else ""
+    gaps: dict[str, set[str]] = {view: set() for view in experiment.views}
+    for method in experiment.headline:
+        pairs = experiment.pool(method.runs).table.group_by(["view", "label"]).aggregate([]).to_pylist()
+        for view, tested in grouped(pairs, lambda pair: pair["view"]).items():
+            gaps[view] |= {pair["label"] for pair in pairs} - {pair["label"] for pair in tested}
+    lacking = [f"{view} ({some(sorted(classes), 3)})" for view, classes in gaps.items() if classes]
+    note = "Their balanced accuracy is over the classes that they have."
+    return f" Some views lack test clips of some classes: {some(lacking, 12, '; ')}. {note}" * bool(lacking)
 
 
 def _caveats(experiment: Experiment) -> Iterator[str]:
     methods = experiment.headline
     tested = [(run, run.test.views) for method in methods for run in method.runs if run.test]
-    classes = max(len(run.classes) for run, _ in tested)
+    classes = _classes(experiment)
     yield f"With {classes:,} classes, guessing gives a balanced accuracy of {100 / classes:.1f}%."
-    if classes <= 5 and any(scores.unknown_labels for _, views in tested for scores in views.values()):
-        yield "Top-5 holds every trained class. It is below 100 only for test clips of classes that training lacks."
-    elif classes <= 5:
-        yield "Top-5 holds every class, and so says nothing."
     if experiment.cross is None:
         yield "No view outside training was scored, so there are no cross-view figures."
     if experiment.trained is None:

@@ -8,11 +8,17 @@ from statistics import fmean
 import numpy as np
 from matplotlib.figure import Figure
 
+from tmask_cache.manifest.clips import codes, distinct
 from tmask_cache.report.experiment import Experiment, Scope, average
-from tmask_cache.report.methods import Method, by_split
+from tmask_cache.report.methods import NO_MASK, Method, by_split
 from tmask_cache.report.render.document import Block, Number, Plot, Table
 from tmask_cache.report.render.plots import MOST_NAMED, label, text_inches
 from tmask_cache.runs.record import Run
+
+ROWS_AND_COLUMNS = (
+    "Rows are true classes, from most to fewest training clips; columns are predictions, in the same order. A grey row "
+    "has no test clips."
+)
 
 
 def common_classes(run: Run) -> list[str]:
@@ -24,25 +30,25 @@ def common_classes(run: Run) -> list[str]:
 def training_counts(experiment: Experiment) -> dict[str, float]:
     """Each class's training clips per split, most first. Classes that only test clips have come last."""
     runs = [run for method in experiment.headline for run in method.runs]
-    splits = [first for first, *_ in by_split(runs)]
+    splits = [max(split, key=lambda run: sum(run.class_counts)) for split in by_split(runs)]
     counts = sum((Counter(dict(zip(run.classes, run.class_counts, strict=True))) for run in splits), Counter[str]())
-    names = {name for run in runs for name in (*run.classes, *np.unique(experiment.outcomes(run).labels).tolist())}
+    names = {name for run in runs for name in (*run.classes, *distinct(experiment.outcomes(run).table["label"]))}
     return {name: counts[name] / len(splits) for name in sorted(names, key=lambda name: (-counts[name], name))}
 
 
 def confusion(experiment: Experiment, method: Method, scope: Scope, classes: list[str]) -> np.ndarray:
     """[true, predicted], in percent of each row, averaged like the accuracies. NaN for a class without test clips."""
-    order, size = np.argsort(classes), len(classes)
-
-    def of_run(run: Run) -> np.ndarray:
-        scored = experiment.outcomes(run)
-        true, predicted = (order[np.searchsorted(classes, v, sorter=order)] for v in (scored.labels, scored.predicted))
-        groups = [scored.within(scope.views)] if scope.pooled else [scored.views == view for view in scope.views]
-        counts = (np.bincount((true * size + predicted)[g], minlength=size**2).reshape(size, size) for g in groups)
-        return _by_row(sum(map(_by_row, counts), np.zeros((size, size))))
-
-    splits = by_split(method.runs)
-    shares = _by_row(sum((_by_row(sum(map(of_run, runs), np.zeros(1))) for runs in splits), np.zeros(1)))
+    size, numbers = len(classes), {name: number for number, name in enumerate(classes)}
+    counts = np.zeros((len(scope.views), size, size))
+    for seeds in by_split(method.runs):
+        for run in seeds:
+            scored = experiment.outcomes(run)
+            labels = scored.table["label"]
+            true = np.array([numbers[name] for name in distinct(labels)])[codes(labels)]
+            cells = true * size + np.array([numbers[name] for name in run.classes])[scored.choices]
+            for of_view, view in zip(counts, scope.views, strict=True):
+                of_view += np.bincount(cells[scored.views == view], minlength=size**2).reshape(size, size) / len(seeds)
+    shares = _by_row(counts.sum(0) if scope.pooled else sum(map(_by_row, counts), np.zeros(1)))
     return np.where(shares.any(1, keepdims=True), 100 * shares, np.nan)
 
 
@@ -93,18 +99,18 @@ def classes_section(experiment: Experiment) -> Iterator[Block]:
             grouped=False,
             folded=True,
         )
-        for number, featured in enumerate(experiment.featured, 1):
-            if shown := [method for method in experiment.leading(featured) if method in covered]:
-                yield Plot(
-                    f"confusion-{stem}-{number}",
-                    f"Confusion, {scope.name.lower()}: {featured[0].setup}",
-                    "Rows are true classes, from most to fewest training clips; columns are predictions, in the same "
-                    "order. A grey row has no test clips.",
-                    _matrices({m.name: confusion(experiment, m, scope, classes) for m in shown}, classes),
-                )
+        best = experiment.best
+        if shown := [m for m in dict.fromkeys([experiment.sibling(best, NO_MASK), best]) if m and m in covered]:
+            chosen = f"{best.name} has the best balanced accuracy on validation clips. " * bool(best.first.validation)
+            yield Plot(
+                f"confusion-{stem}-1",
+                f"Confusion, {scope.name.lower()}: {best.setup}",
+                chosen * (len(methods) > 1) + ROWS_AND_COLUMNS,
+                confusion_figure({m.name: confusion(experiment, m, scope, classes) for m in shown}, classes),
+            )
 
 
-def _matrices(matrices: dict[str, np.ndarray], classes: list[str]) -> Figure:
+def confusion_figure(matrices: dict[str, np.ndarray], classes: list[str]) -> Figure:
     count = len(classes)
     names = [f"{label(name)} ({number})" for number, name in enumerate(classes, 1)] if count <= MOST_NAMED else [""]
     side = float(np.clip(0.125 * count, 2.6, 0.125 * MOST_NAMED if count <= MOST_NAMED else 4.5))

@@ -40,7 +40,7 @@ def _embedded(experiment: Experiment, method: Method, views: Sequence[str]) -> t
 
 
 def embeddings_section(experiment: Experiment) -> Iterator[Block]:
-    views = [view for scope in experiment.scopes for view in scope.views]
+    views = [view for view in experiment.views if any(view in scope.views for scope in experiment.scopes)]
     drawn = [method for methods in experiment.featured for method in methods]
     rows: list[list[Cell]] = []
     maps: dict[Method, dict[str, Map]] = {}

@@ -85,9 +85,9 @@ def masks_section(experiment: Experiment) -> Iterator[Block]:
                 f"mask-frequency-{number}",
                 f"How often each patch is masked: {name}",
                 f"Over all frames of the test clips, {which}.",
-                _heat_maps(frequency),
+                _heat_maps({view: frequency[view] for view in experiment.views if view in frequency}),
             )
-        strips = load_strips(experiment.workspace, run)
+        strips = sorted(load_strips(experiment.workspace, run), key=lambda strip: experiment.views.index(strip.view))
         if strips:
             yield Plot(
                 f"mask-strips-{number}",

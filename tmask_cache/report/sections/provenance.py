@@ -1,16 +1,15 @@
 """How each figure was made, and which runs were left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tmask_cache.report.experiment import Experiment
 from tmask_cache.report.methods import Method, grouped, in_order, listed
 from tmask_cache.report.render.document import Block, Cell, Number, Table
 from tmask_cache.runs.identity import TUNED
 from tmask_cache.runs.record import Run
 
 
-def provenance_section(experiment: Experiment) -> Iterator[Block]:
-    setups = grouped(experiment.methods, lambda method: method.setup)
+def provenance_section(all_methods: Sequence[Method]) -> Iterator[Block]:
+    setups = grouped(all_methods, lambda method: method.setup)
     if excluded := [(setup, *row) for setup, methods in setups.items() for row in _excluded(methods)]:
         columns = ["Setup", "Split", "Part", "View", "Clips"]
         yield Table("excluded-clips", "Clips not used as annotated", "By setup.", columns, excluded)
@@ -29,7 +28,7 @@ def provenance_section(experiment: Experiment) -> Iterator[Block]:
         "Runs",
         "Validation is balanced accuracy in percent. Chosen runs have their method's best values on validation clips.",
         ["Method", "Run", "Split", "Seed", "Tuned values", "tau", "Epoch kept", "Validation", "Chosen"],
-        [_run_row(method, run) for method in experiment.methods for run in in_order(method.candidates)],
+        [_run_row(method, run) for method in all_methods for run in in_order(method.candidates)],
         folded=True,
     )
 

@@ -88,7 +88,7 @@ def published_section(experiment: Experiment) -> Iterator[Block]:
         [
             f"Measured here: {method.setup}",
             method.name,
-            None if method.first.parameters is None else Number(method.first.parameters / 1e6),
+            None if method.first.parameters is None else Number(method.first.parameters / 1e6, digits=2),
             *(experiment.accuracy(method.runs, scope, metric) for scope in scopes for metric in METRIC_NAMES),
         ]
         for method in experiment.headline

@@ -65,7 +65,7 @@ def tasks_section(experiments: Sequence[Experiment]) -> Iterator[Block]:
     yield Table(
         "tasks",
         "Accuracy by label set",
-        "In percent: the mean over splits, ± the standard deviation where there are several runs."
+        "In percent, over all splits, ± the standard deviation where there are several runs."
         + "".join(f" Cross-view is the mean over {', '.join(scope.views)}." for scope in scopes if not scope.pooled)
         + (
             " All three right is the share of clips whose action, object and location are all right, from runs of the "

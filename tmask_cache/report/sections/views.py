@@ -25,18 +25,18 @@ def distances(experiment: Experiment) -> dict[str, float]:
 
 
 def views_section(experiment: Experiment) -> Iterator[Block]:
-    away = distances(experiment)
-    views = sorted(experiment.views, key=lambda v: (v not in experiment.train_views, v not in away, away.get(v)))
+    away, views = distances(experiment), experiment.views
     yield experiment.by_method(
         "views",
         "Balanced accuracy by view",
-        f"In percent. Trained on {', '.join(experiment.train_views)}.{lacking_classes(experiment)}",
+        f"In percent, with folds pooled and the 95% interval over people. Trained on "
+        f"{', '.join(experiment.train_views)}.{lacking_classes(experiment)}",
         views,
-        lambda method: [experiment.accuracy(method.runs, one_view(view), "balanced") for view in views],
+        lambda method: [experiment.accuracy(method.runs, one_view(view), "balanced", interval=True) for view in views],
     )
     if set(views) - set(experiment.train_views):
         if len(away) > len(set(views) & set(experiment.train_views)):
-            yield _against_distance(experiment, {view: away[view] for view in views if view in away})
+            yield _against_distance(experiment, dict(sorted(away.items(), key=lambda entry: entry[1])))
         if unposed := sorted({*experiment.train_views, *views} - experiment.manifest.poses.keys()):
             yield (
                 f"There is no camera pose for {some(unposed)}, so SE(3) distances show a dash. Poses come from "

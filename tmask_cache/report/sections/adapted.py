@@ -1,0 +1,56 @@
+"""Runs that also trained on unlabelled footage of other cameras. They are in no other table."""
+
+from collections.abc import Iterator
+
+from tmask_cache.errors import some
+from tmask_cache.report.experiment import Experiment, estimated
+from tmask_cache.report.methods import Method
+from tmask_cache.report.render.document import Block, Cell, Table
+from tmask_cache.runs.pooling import Pool, caution
+from tmask_cache.runs.record import Run
+from tmask_cache.system.files import digest
+
+
+def _base(experiment: Experiment, method: Method) -> list[Run]:
+    """The very runs that were adapted, whose tuned values need not be those chosen for their method."""
+
+    def key(run: Run) -> str:
+        return digest([run.identity.method("kind", "adapted_view"), run.training_data, run.tau, run.code])
+
+    bases = {key(run): run for run in experiment.sound.values() if run.kind == "probe" and run.test}
+    found = [bases[key(run)] for run in method.runs if key(run) in bases]
+    return found if len(found) == len(method.runs) else []
+
+
+def adapted_section(experiment: Experiment) -> Iterator[Block]:
+    rows: list[list[Cell]] = []
+    alone, notes = [], set()
+    for method in experiment.adapted:
+        pools = Pool.aligned(method.runs, _base(experiment, method), experiment.outcomes)
+        after, before = pools or (experiment.pool(method.runs), None)
+        alone += [] if before else [method.title]
+        roles = dict.fromkeys(method.identity.adapted_view, "Adapted to") | dict.fromkeys(
+            experiment.train_views, "Trained on"
+        )
+        for role in ("Trained on", "Adapted to", "Unseen"):
+            if views := [v for v in experiment.manifest.views if v in after.views and roles.get(v, "Unseen") == role]:
+                how = views, "balanced", role == "Trained on"
+                found = (
+                    before and before.accuracy(*how),
+                    after.accuracy(*how),
+                    before and (after - before).difference(*how),
+                )
+                rows.append([method.title, f"{role}: {', '.join(views)}", *(one and estimated(one) for one in found)])
+                notes.add(caution(filter(None, found)))
+    if rows:
+        yield Table(
+            "adapted",
+            "Before and after adapting",
+            "These runs saw unlabelled footage of the views that they were adapted to, so this is not the paper's "
+            "protocol, and they are in no other table of scores. Balanced accuracy in percent, with folds pooled and "
+            f"the 95% interval over people. {' '.join(sorted(notes))}",
+            ["Method", "Views", "Before", "After", "Gain"],
+            rows,
+        )
+    if alone:
+        yield f"The run that was adapted is removed or left out for {some(alone, separator=' / ')}."

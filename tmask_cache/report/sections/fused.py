@@ -1,0 +1,60 @@
+"""What joining the cameras of each event gains over the best single view."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tmask_cache.errors import UserError
+from tmask_cache.manifest.clips import Manifest
+from tmask_cache.report.experiment import estimated
+from tmask_cache.report.methods import Method
+from tmask_cache.report.render.document import Block, Cell, Table
+from tmask_cache.runs.fusion import fuse
+from tmask_cache.runs.outcomes import COLUMNS, Outcomes
+from tmask_cache.runs.pooling import Pool, caution
+from tmask_cache.runs.record import Run
+from tmask_cache.runs.scores import part_of
+
+
+def _outcomes(run: Run) -> tuple[Outcomes, Outcomes, Outcomes]:
+    """Each clip's own, each clip's with its event's logits, and each event's once."""
+    clips = part_of(run.predictions(COLUMNS), "test")
+    events, event_of = fuse(clips)
+    joined = clips.drop_columns("logits").append_column("logits", events["logits"].take(event_of))
+    own, fused = (Outcomes.of(table, run.classes) for table in (clips, joined))
+    return own, fused, fused[np.unique(event_of, return_index=True)[1]]
+
+
+def _cells(method: Method) -> tuple[list[Cell], str]:
+    read = {run.name: _outcomes(run) for run in method.runs}
+    own, fused, events = (Pool.of_runs(method.runs, lambda run, n=n: read[run.name][n]) for n in range(3))  # type: ignore[misc]
+    best = max(own.views, key=lambda view: own.score([view]))
+    scores = [events.accuracy(events.views, metric, together=True) for metric in ("balanced", "top1")]
+    gain = (fused - own).difference([best])
+    return [len(events.table), *map(estimated, scores), best, *map(estimated, (own.accuracy([best]), gain))], caution(
+        [gain]
+    )
+
+
+def fused_section(methods: Sequence[Method], manifest: Manifest) -> Iterator[Block]:
+    rows, notes, refusals = [], set(), set()
+    for method in methods if manifest.table["event"].null_count < len(manifest.table) else ():
+        try:
+            if all(run.test and len(run.test.views) > 1 for run in method.runs):
+                cells, note = _cells(method)
+                rows.append([method.setup, method.name, *cells])
+                notes.add(note)
+        except UserError as error:
+            refusals.add(str(error))
+    if rows:
+        fused, single = ("Fused", "Balanced"), ("Best single view", "Balanced")
+        yield Table(
+            "fused",
+            "Fused cameras against the best single view",
+            "In percent, with folds pooled and the 95% interval over people. An event's logits are the mean over its "
+            "cameras, trained on or not. The gain is in balanced accuracy, on the events that the best view filmed. "
+            f"That view is picked on these test clips, which flatters it. {' '.join(sorted(notes))}",
+            ["Setup", "Method", ("Fused", "Events"), fused, ("Fused", "Top-1"), (single[0], "View"), single, "Gain"],
+            rows,
+        )
+    yield from sorted(refusals)[:1]

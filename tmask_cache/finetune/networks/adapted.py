@@ -13,6 +13,9 @@ from tmask_cache.finetune.networks.frozen import ImageTower
 class Adapted(Network):
     """Only CLS tokens leave the tower, so its last block computes no others."""
 
+    frame_vectors: Tensor | None
+    """Added to each frame's tokens before any norm."""
+
     def __init__(self, start: Start, classes: Sequence[str]) -> None:
         super().__init__(start, classes)
         self.tower = ImageTower(start.loaded.image, start.image_size)
@@ -32,6 +35,10 @@ class Adapted(Network):
     def token_bytes(self, itemsize: int) -> tuple[float, float, float]:
         """What the backward pass needs of each token in the first block, a middle one and the last."""
         raise NotImplementedError
+
+    def kept_bytes(self, dtype: torch.dtype, device: torch.device) -> int:
+        before_blocks = self.frame_vectors is not None and not isinstance(self.tower.first_norm, nn.Identity)
+        return super().kept_bytes(dtype, device) + before_blocks * self.frames * self.tower.blank.nbytes
 
     def block_bytes(self, itemsize: int, device: torch.device) -> list[tuple[float, float]]:
         first, middle, last = self.token_bytes(itemsize)

@@ -110,6 +110,19 @@ class Normalise(nn.Module):
         return torch.addcmul(self.shift, pixels, self.scale)
 
 
+def for_products(rows: Tensor) -> Tensor:
+    """In autocast's type. Autocast itself would convert them again for each layer that reads them."""
+    return rows.to(torch.get_autocast_dtype(rows.device.type)) if _casting(rows) else rows
+
+
+def without_autocast(rows: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(rows.device.type, enabled=False) if _casting(rows) else nullcontext()
+
+
+def _casting(rows: Tensor) -> bool:
+    return not rows.is_meta and torch.is_autocast_enabled(rows.device.type)
+
+
 def linear_head(dim: int, classes: int, dropout: float = DROPOUT) -> nn.Sequential:
     linear = nn.Linear(dim, classes)
     nn.init.normal_(linear.weight, std=0.01)

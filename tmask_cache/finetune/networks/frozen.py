@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tmask_cache.backbones.backbone import Backbone, BlockWeights
 from tmask_cache.backbones.products import Activation
-from tmask_cache.finetune.networks.base import Normalise
+from tmask_cache.finetune.networks.base import Normalise, for_products, without_autocast
 
 
 class Frozen(nn.Module):
@@ -42,11 +42,24 @@ class FrozenNorm(Frozen):
     def forward(self, rows: Tensor) -> Tensor:
         return F.layer_norm(rows, rows.shape[-1:], self.weight, self.bias, self._epsilon)
 
+    def thawed(self) -> nn.LayerNorm:
+        """A copy that trains."""
+        norm = nn.LayerNorm(len(self.weight), self._epsilon)
+        norm.weight, norm.bias = nn.Parameter(self.weight.clone()), nn.Parameter(self.bias.clone())
+        return norm
 
-def attend(query: Tensor, key: Tensor, value: Tensor, heads: int, causal: bool = False) -> Tensor:
-    """Along the axis before the last."""
-    split = (part.flatten(0, -3).unflatten(-1, (heads, -1)).transpose(1, 2) for part in (query, key, value))
-    return F.scaled_dot_product_attention(*split, is_causal=causal).transpose(1, 2).reshape(query.shape)
+
+class InputNorm(FrozenNorm):
+    """One that only linear layers read."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return for_products(super().forward(rows))
+
+
+def attend(*parts: Tensor, heads: int, causal: bool = False) -> Tensor:
+    """From queries, keys and values, along the axis before the last."""
+    query, key, value = (part.flatten(0, -3).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    return F.scaled_dot_product_attention(query, key, value, is_causal=causal).transpose(1, 2).reshape(parts[0].shape)
 
 
 class FrozenBlock(nn.Module):
@@ -54,20 +67,18 @@ class FrozenBlock(nn.Module):
 
     def __init__(self, weights: BlockWeights, heads: int, activation: Activation) -> None:
         super().__init__()
-        self.norm1, self.norm2 = FrozenNorm(weights.norm1), FrozenNorm(weights.norm2)
+        self.norm1, self.norm2 = InputNorm(weights.norm1), InputNorm(weights.norm2)
         self.qkv, self.project = FrozenLinear(*weights.qkv), FrozenLinear(*weights.project)
         self.expand, self.contract = FrozenLinear(*weights.expand), FrozenLinear(*weights.contract)
         self.heads, self._activation, self.dim = heads, activation, len(weights.project[0])
 
     def attention(self, stream: Tensor, cls_only: bool = False, causal: bool = False) -> Tensor:
-        return self.project(attend(*self.attention_inputs(stream, cls_only), self.heads, causal))
-
-    def attention_inputs(self, stream: Tensor, cls_only: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values."""
         normalised = self.norm1(stream)
-        if not cls_only:
-            return self.qkv(normalised).chunk(3, -1)
-        return self.qkv(normalised[..., :1, :], slice(self.dim)), *self.keys_and_values(normalised).chunk(2, -1)
+        if cls_only:
+            parts = self.qkv(normalised[..., :1, :], slice(self.dim)), *self.keys_and_values(normalised).chunk(2, -1)
+        else:
+            parts = self.qkv(normalised).chunk(3, -1)
+        return self.project(attend(*parts, heads=self.heads, causal=causal))
 
     def keys_and_values(self, normalised: Tensor) -> Tensor:
         return self.qkv(normalised, slice(self.dim, None))
@@ -132,6 +143,6 @@ class ImageTower(Frozen):
         grid = pixels.unflatten(3, (self.side, self._patch)).unflatten(2, (self.side, self._patch))
         patches = self.normalise(grid.transpose(3, 4).contiguous()).flatten(4).flatten(2, 3)
         # In 16 bits this one product would put CLIP's last tokens 2% off.
-        with torch.autocast(pixels.device.type, enabled=False):
+        with without_autocast(pixels):
             stream = F.pad(self.patchify(patches), (0, 0, self.first_patch, 0)).add_(self.blank)
         return self.first_norm(stream if frame_vectors is None else stream + frame_vectors[:, None])

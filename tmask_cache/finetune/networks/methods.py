@@ -109,13 +109,17 @@ def method_named(name: str) -> Method:
     return METHODS[name]
 
 
+def swin_grid(stage: int, frames: int, image_size: int) -> tuple[int, int, int]:
+    side = -(-image_size // (SWIN_PATCH[1] * 2**stage))
+    return -(-frames // SWIN_PATCH[0]), side, side
+
+
 def swin_stages(backbone: str, frames: int, image_size: int) -> list[tuple[int, int, int, int, int]]:
     """Each stage's blocks, width and tokens, its tokens once padded to whole windows, and a window's tokens."""
     (dim, depths), stages = SWINS[backbone], []
     for stage, blocks in enumerate(depths):
-        steps, side = -(-frames // SWIN_PATCH[0]), -(-image_size // (SWIN_PATCH[1] * 2**stage))
         tokens = padded = window = 1
-        for length, most in zip((steps, side, side), SWIN_WINDOW, strict=True):
+        for length, most in zip(swin_grid(stage, frames, image_size), SWIN_WINDOW, strict=True):
             span = min(length, most)
             tokens, padded, window = tokens * length, padded * -(-length // span) * span, window * span
         stages.append((blocks, dim * 2**stage, tokens, padded, window))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from tmask_cache.backbones.backbone import Affine, BlockWeights
+from tmask_cache.backbones.from_open_clip import clip_tokens
+from tmask_cache.backbones.text import TextSide
 from tmask_cache.finetune.networks.base import IMAGENET
 from tmask_cache.finetune.networks.frozen import ImageWeights
 from tmask_cache.finetune.networks.methods import Vit
@@ -48,3 +50,13 @@ def random_image_weights(vit: Vit, image_size: int) -> ImageWeights:
         vit.dim // HEAD_WIDTH,
         "silu" if clip else "gelu",
     )
+
+
+def random_text_side(image_dim: int) -> TextSide:
+    """Of CLIP ViT-B/16's size."""
+    draws, dim, tokenise = Draws(2), 512, clip_tokens()
+    assert tokenise is not None
+    words = tokenise, draws.uniform(0.03, 49_408, dim), draws.uniform(0.02, 77, dim)
+    blocks = [draws.block(dim) for _ in range(12)], dim // HEAD_WIDTH
+    projections = draws.linear(dim, dim)[0], draws.linear(image_dim, dim)[0]
+    return TextSide(*words, *blocks, "silu", nn.LayerNorm(dim), *projections, 100.0)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tmask_cache.backbones.products import Activation
-from tmask_cache.cache.identity import Identity, layer_name
+from tmask_cache.cache.identity import Identity, layer_name, stored_regions
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError
 from tmask_cache.system.files import digest
@@ -93,7 +93,8 @@ class Backbone:
                 f"Give --layer a number from 1 to {self.blocks}."
             )
         return Identity(
-            **encoding.model_dump(exclude={"layer"}),
+            **encoding.model_dump(exclude={"layer", "region"}),
+            regions=stored_regions(encoding),
             weights=self.weights,
             architecture=self.architecture,
             layer=layer_name(encoding.layer, self.blocks),

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import PurePath
 from typing import Any
 
+from tmask_cache.cache.regions import typed_regions
 from tmask_cache.cache.settings import PIXELS, Encoding
 from tmask_cache.system.files import digest
 
@@ -12,6 +13,10 @@ from tmask_cache.system.files import digest
 def layer_name(block: int | None, blocks: int) -> str:
     """The last block has one name, whether or not its number was given."""
     return f"{'last block' if block in (None, blocks) else f'block {block}'}, after the final LayerNorm"
+
+
+def stored_regions(encoding: Encoding) -> dict[str, list[float]] | None:
+    return {view: list(region) for view, region in encoding.regions.items()} or None
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,13 @@ class Identity:
     """Whether the backbone encodes a window of frames at once. A row is then one time step of one window."""
     tubelet: int = 1
     """Frames in a time step."""
+    regions: dict[str, list[float]] | None = None
+    """By view: the part of the frame that is kept. It is also part of each video's id."""
+
+    @property
+    def region(self) -> tuple[str, ...]:
+        """As the setting has them."""
+        return typed_regions(self.regions or {})
 
     @property
     def fingerprint(self) -> str:
@@ -83,7 +95,8 @@ class Identity:
         return all(value == values[name] or (name, value) == ("layer", self.block) for name, value in settings.items())
 
     def summary(self) -> str:
+        picture = ", ".join([f"{self.image_size} px", self.fit, *(f"region {one}" for one in self.region)])
         if self.is_pixels:
-            return f"{PIXELS}, {self.image_size} px, {self.fit}"
+            return f"{PIXELS}, {picture}"
         layer = f", layer {self.early_block}" if self.early_block else ""
-        return f"{self.backbone}{layer}, {self.image_size} px, {self.fit}, {self.precision}, stored as {self.storage}"
+        return f"{self.backbone}{layer}, {picture}, {self.precision}, stored as {self.storage}"

@@ -1,9 +1,10 @@
 """The settings that tell one cache from another."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from tmask_cache.cache.regions import Region, checked_regions, parse_regions
 from tmask_cache.settings import Fit, Settings
 
 MAX_IMAGE_SIZE = 2048
@@ -23,7 +24,16 @@ class Encoding(Settings):
     layer: int | None = Field(default=None, ge=1, description="Stop after this block, from 1. Default: the last.")
     image_size: int = Field(default=224, ge=14, le=MAX_IMAGE_SIZE, description="Side of the model's input, in pixels.")
     fit: Fit = Field(default="squash", description="How a frame becomes square. squash and pad keep all of it.")
+    region: Annotated[tuple[str, ...], BeforeValidator(checked_regions)] = Field(
+        default=(),
+        examples=["VIEW=x,y,w,h"],
+        description="Crop this view first: left, top, width and height as fractions of the frame; repeatable.",
+    )
     storage: Literal["uint8", "float16"] = Field(default="uint8", description="Type of the stored patch tokens.")
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         default="auto", description="Type of the backbone's matrix products."
     )
+
+    @property
+    def regions(self) -> dict[str, Region]:
+        return parse_regions(self.region)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tmask_cache.cache.layout import REPAIR
+from tmask_cache.cache.regions import Region
 from tmask_cache.errors import CacheError
 from tmask_cache.system.files import digest, replacing
 
@@ -40,11 +41,12 @@ class Reading(NamedTuple):
     fps: float | None = None
     """The given rate, where it takes the place of another nominal one."""
     grey_range: GreyRange | None = None
+    region: Region | None = None
 
     @property
     def id(self) -> int:
         """A source that is read as the first release read it keeps that release's id, and so its tokens and runs."""
-        departures = [self.frames, self.fps, self.grey_range]
+        departures = [self.frames, self.fps, self.grey_range, *([self.region] if self.region else [])]
         return int(digest([self.content, departures]), 16) >> 1 if any(departures) else self.content
 
 
@@ -65,6 +67,15 @@ class Video:
     @property
     def content(self) -> int:
         return self.reading.content if self.reading else self.id
+
+    @property
+    def region(self) -> Region | None:
+        return self.reading.region if self.reading else None
+
+    @property
+    def uncropped_id(self) -> int:
+        """The same in caches of any regions."""
+        return self.reading._replace(region=None).id if self.reading and self.region else self.id
 
     @property
     def outside_fps(self) -> float | None:
@@ -93,7 +104,7 @@ class Videos(Mapping[str, Video]):
         if "reading" not in self._table.column_names:
             return [None] * len(self)
         listed = json.loads(f"[{','.join(self._table['reading'].to_pylist())}]")
-        return [fields and Reading._make([*fields[:-1], fields[-1] and tuple(fields[-1])]) for fields in listed]
+        return [fields and Reading(*fields[:5], *(last and tuple(last) for last in fields[5:])) for fields in listed]
 
     def __getitem__(self, name: str) -> Video:
         place = self._places[name]

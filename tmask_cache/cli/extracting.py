@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Annotated
 
 import typer
 from pydantic import Field
@@ -9,7 +10,7 @@ from pydantic import Field
 import tmask_cache
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.cli import show
-from tmask_cache.cli.command import DryRun, Outcome, command
+from tmask_cache.cli.command import DryRun, Outcome, Overwrite, command
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.parallel.cluster import Cluster
 from tmask_cache.settings import Names, Sampling, Task
@@ -31,8 +32,25 @@ class ExtractOptions(ExtractSettings):
 
 
 @command(app, "extract")
-def extract(settings: ExtractOptions, compute: Cluster, workspace: str | None, dry_run: DryRun = False) -> Outcome:
+def extract(
+    settings: ExtractOptions,
+    compute: Cluster,
+    workspace: str | None,
+    picture: Annotated[str | None, typer.Argument(metavar="[FILE.png]", help="Where --preview draws.")] = None,
+    preview: Annotated[
+        bool, typer.Option("--preview", help="Only draw what the model will see of each view, in preview.png.")
+    ] = False,
+    overwrite: Overwrite = False,
+    dry_run: DryRun = False,
+) -> Outcome:
     """Run the backbone over the frames that the clips need, and cache the tokens."""
+    if preview:
+        from tmask_cache.commands.preview import preview_views
+
+        drawn = preview_views(settings, workspace, out=picture, overwrite=overwrite)
+        return Outcome(drawn, lambda: print(f"Preview: {drawn.preview}\nNothing was extracted."))
+    if picture is not None:
+        raise typer.BadParameter(f"{picture!r} belongs to no option. Only --preview takes a file.")
     done = tmask_cache.extract_tokens(settings, workspace, compute, dry_run=dry_run)
 
     def text() -> None:

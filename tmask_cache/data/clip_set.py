@@ -25,6 +25,8 @@ class ClipSet:
     rows: np.ndarray
     """[variants, positions]: where the cache holds each entry of the pools, or -1. Variant 0 is the plain video."""
     trimmed: np.ndarray
+    uncropped: np.ndarray
+    """As `videos`, without their regions. Cropping a camera leaves its clips the same clips."""
 
     def __len__(self) -> int:
         return len(self.table)
@@ -44,16 +46,18 @@ class ClipSet:
     @cached_property
     def digest(self) -> str:
         """Of the content, so that it survives a move or a renaming."""
-        return digest([self.videos.tolist(), self.starts.tolist(), self.ends.tolist(), self.labels])
+        return digest([self.uncropped.tolist(), self.starts.tolist(), self.ends.tolist(), self.labels])
 
     def take(self, clips: np.ndarray) -> "ClipSet":
         positions = ranges(self.pools.firsts[clips], self.pools.sizes[clips])
         table, pools = self.table.take(clips), self.pools.take(clips)
-        return ClipSet(table, self.videos[clips], pools, self.rows[:, positions], self.trimmed[clips])
+        return ClipSet(
+            table, self.videos[clips], pools, self.rows[:, positions], self.trimmed[clips], self.uncropped[clips]
+        )
 
     def draw(self, shots: int, seed: int) -> np.ndarray:
         """Up to `shots` clips of each class. A clip's frames and the seed decide its turn, so draws are nested."""
-        spans = np.stack([self.videos, self.starts, self.ends, np.full(len(self), seed)], axis=1).astype("<i8")
+        spans = np.stack([self.uncropped, self.starts, self.ends, np.full(len(self), seed)], axis=1).astype("<i8")
         classes = codes(self.table["label"])
         order = np.lexsort(([hashlib.sha256(span).hexdigest() for span in spans], classes))
         turns = np.arange(len(self)) - np.searchsorted(classes[order], classes[order])
@@ -77,15 +81,23 @@ class ClipSet:
 def locate_clips(clips: pa.Table, cache: TokenCache, sampling: Sampling) -> tuple[ClipSet, dict[int, str]]:
     """Resolve those manifest rows whose videos the cache knows. Also returns which lie outside their video, and why."""
     clips = clips.filter(pc.is_in(clips["video"], pa.array(list(cache.videos), pa.string())))
+    known = {name: cache.videos[name] for name in clips["video"].unique().to_pylist()}
+    if regions := cache.identity.encoding.regions:
+        # A video that has moved to another view since was cropped for the old one.
+        pairs = zip(clips["video"].to_pylist(), clips["view"].to_pylist(), strict=True)
+        clips = clips.filter(
+            np.array([not view or known[name].region == regions.get(view) for name, view in pairs], bool)
+        )
     names = clips["video"].to_pylist()
-    known = {name: cache.videos[name] for name in set(names)}
     spans, pools = sample_clips(clips, {name: video.microseconds for name, video in known.items()}, sampling)
     videos = np.array([known[name].id for name in names], np.int64)
     for column, values in (("start_frame", spans.starts), ("end_frame", spans.ends)):
         clips = clips.set_column(clips.schema.get_field_index(column), column, pa.array(values))
     pools = pools.by_window(cache.identity.tubelet) if cache.identity.by_window else pools
     rows = _rows(cache, pools, videos, np.zeros_like(videos))
-    return ClipSet(clips, videos, pools, rows[None], spans.trimmed), spans.faults
+    plain = {name: video.uncropped_id for name, video in known.items()}
+    uncropped = np.array([plain[name] for name in names], np.int64)
+    return ClipSet(clips, videos, pools, rows[None], spans.trimmed, uncropped), spans.faults
 
 
 def _rows(cache: TokenCache, pools: Pools, videos: np.ndarray, variants: np.ndarray) -> np.ndarray:

@@ -204,7 +204,7 @@ class CachedClips(Selection):
     def _refuse_leaks(first: ClipSet, second: ClipSet) -> None:
         """Import checks by name. Only here do copies of a video show, and spans given in different units."""
         videos, starts, ends = (
-            np.concatenate([getattr(first, name), getattr(second, name)]) for name in ("videos", "starts", "ends")
+            np.concatenate([getattr(first, name), getattr(second, name)]) for name in ("uncropped", "starts", "ends")
         )
         in_first = np.arange(len(first) + len(second)) < len(first)
         if pair := shared_frames(videos, starts, ends, in_first, ~in_first):

@@ -25,6 +25,7 @@ from tmask_cache.extract.notes import note_changes, note_crop, note_nominal_rate
 from tmask_cache.extract.passes import Pass, plan_passes
 from tmask_cache.extract.pixel_cache import serving_pixels, videos_in_pixels
 from tmask_cache.extract.ranges import Ranged, apply_ranges
+from tmask_cache.extract.regions import apply_regions, resolve_regions
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.extract.sources import identify_all
 from tmask_cache.extract.target import Target, find_targets
@@ -90,7 +91,7 @@ def extract_tokens(
     started = time.perf_counter()
     settings, workspace, compute = settings or ExtractSettings(), Workspace(workspace), compute or Compute()
     manifest = manifest or load_manifest(workspace)
-    workers = Workers(compute)
+    settings, workers = resolve_regions(manifest, settings), Workers(compute)
     device = workers.planning_device
     clips = manifest.select(
         *manifest.resolve(settings.task, settings.split), manifest.view_names(settings.view), settings.part
@@ -113,6 +114,7 @@ def extract_tokens(
     if fault := rate_fault(workspace, manifest, clips, videos, "this command again"):
         raise UserError(fault)
     ranged = apply_ranges(workspace, manifest, videos, known, existing)
+    ranged = replace(ranged, videos=apply_regions(manifest, ranged.videos, targets[0].layout.identity.encoding.regions))
     videos, unreadable = {name: ranged.videos[name] for name in videos}, unreadable | ranged.unreadable
     note_changes(ranged.videos, own)
     note_nominal_rates(manifest, videos, targets)

@@ -20,7 +20,7 @@ def note_changes(videos: Mapping[str, Video], known: Mapping[str, Video]) -> Non
     if replaced := [name for name in changed if known[name].content != videos[name].content]:
         log.info(f"These videos have other content than before, and are encoded anew: {some(replaced)}")
     if reread := [name for name in changed if known[name].content == videos[name].content]:
-        log.info(f"These videos have other frames, another rate or another 16-bit range than before: {some(reread)}")
+        log.info(f"These videos have other frames, another rate, region or 16-bit range than before: {some(reread)}")
         log.info("Their earlier tokens are no longer used, and runs on those tokens are outdated.")
 
 
@@ -46,7 +46,8 @@ def note_crop(
         if view not in sizes and name in videos and videos[name].reading:
             try:
                 with FrameReader(manifest.path(name), Timeline.of(videos[name])) as reader:
-                    sizes[view] = next(reader.read([0])).size
+                    left, top, right, bottom = next(reader.read([0])).kept
+                sizes[view] = right - left, bottom - top
             except VideoError:
                 continue  # It is reported if its frames are needed.
     shares = [f"{discarded_share(*size):.0%} of {view} ({size[0]}x{size[1]})" for view, size in sizes.items()]

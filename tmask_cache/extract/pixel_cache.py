@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tmask_cache.cache.choice import cache_paths, token_cache_paths
-from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.identity import Identity, stored_regions
 from tmask_cache.cache.layout import Layout
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.cache.settings import PIXELS, Encoding
@@ -37,6 +37,7 @@ def pixel_identity(encoding: Encoding) -> Identity:
         storage="uint8",
         patches=encoding.image_size**2,
         dim=3,
+        regions=stored_regions(encoding),
     )
 
 
@@ -78,7 +79,7 @@ class PixelEncoder:
 
 
 class StoredPixels:
-    """A key names a video by its content, so a replaced video finds nothing here. Threads may share this."""
+    """A key names a video by its content and region, so a replaced video finds nothing. Threads may share this."""
 
     def __init__(self, paths: Sequence[Path] = ()) -> None:
         self._caches = [TokenCache(path).hold() for path in paths]

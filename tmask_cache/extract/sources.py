@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from tmask_cache.cache.regions import Region
 from tmask_cache.cache.videos import GreyRange, Reading, Video
 from tmask_cache.errors import VideoError
 from tmask_cache.manifest.footage import content_id, stamp
@@ -53,6 +54,14 @@ def is_deep(video: Video) -> bool:
 def with_range(video: Video, grey_range: GreyRange) -> Video:
     assert video.reading
     how = video.reading._replace(grey_range=grey_range)
+    return replace(video, id=how.id, reading=how)
+
+
+def with_region(video: Video, region: Region | None) -> Video:
+    """Every `Resizer` then crops its pictures. A dry run's estimate of a video has no reading, and stays as it is."""
+    if not video.reading or video.region == region:
+        return video
+    how = video.reading._replace(region=region)
     return replace(video, id=how.id, reading=how)
 
 

@@ -33,22 +33,18 @@ def find_targets(
     workspace: Workspace, settings: ExtractSettings, device: torch.device
 ) -> tuple[list[Target], dict[str, Backbone]]:
     """Backbone by backbone and layer by layer, as they were given; and the loaded backbones by name."""
-    given = {name: value for name, value in settings.given(Encoding).items() if name not in ("backbone", "layer")}
+    given, existing = _given(settings), _existing(workspace, settings)
     if "precision" in given:
         given["precision"] = backbone_precision(settings.precision, device)
-    paths = [cache_path(workspace, settings.cache)] if settings.cache else cache_paths(workspace)
-    existing = [Layout.read(path) for path in paths]
 
     backbones: dict[str, Backbone] = {}
     found: dict[str, tuple[Layout, str]] = {}
-    named_pixels = settings.cache and existing[0].identity.is_pixels
-    for typed in settings.each("backbone") or [PIXELS if named_pixels else None]:
+    for typed in _backbones(existing, settings):
+        encoding, layers = _encoding_for(typed, existing, given, settings)
         if typed == PIXELS:
-            identity = _inherited_pixels(existing, given, settings)
+            identity = pixel_identity(encoding)
             found[identity.fingerprint] = _cache_for(identity, existing, workspace, settings.cache), PIXELS
             continue
-        named = given if typed is None else given | {"backbone": typed if typed in NAMED else backbone_name(typed)}
-        encoding, layers = _inherited_encoding(existing, named, settings)
         backbone = backbones[encoding.backbone] = load_backbone(encoding.backbone, encoding.image_size)
         resolve = training_precision if backbone.overflows_float16 else backbone_precision
         asked = settings.precision if "precision" in given else encoding.precision
@@ -58,6 +54,10 @@ def find_targets(
             layout = _cache_for(identity, existing, workspace, settings.cache)
             found.setdefault(identity.fingerprint, (layout, encoding.backbone))
     chosen = [layout for layout, _ in found.values()]
+    if len({layout.identity.region for layout in chosen}) > 1:
+        raise UserError(
+            f"These caches have different regions:{listing(chosen)}\nExtract each by itself, or give --region."
+        )
     samplings = [_sampling_for(layout, settings, chosen, existing) for layout in chosen]
     for layout, sampling in zip(chosen, samplings, strict=True):
         _check_window(layout, sampling.frames)
@@ -67,6 +67,26 @@ def find_targets(
         log.info(f"Sampling settings that were left out come from the workspace's other caches: {sampling.options()}.")
     targets = [Target(layout, one, name) for (layout, name), one in zip(found.values(), samplings, strict=True)]
     return targets, backbones
+
+
+def first_encoding(workspace: Workspace, settings: ExtractSettings) -> Encoding:
+    """The size, fit and regions of the first of `find_targets`, without loading its backbone."""
+    given, existing = _given(settings), _existing(workspace, settings)
+    return _encoding_for(_backbones(existing, settings)[0], existing, given, settings)[0]
+
+
+def _given(settings: ExtractSettings) -> dict[str, Any]:
+    return {name: value for name, value in settings.given(Encoding).items() if name not in ("backbone", "layer")}
+
+
+def _existing(workspace: Workspace, settings: ExtractSettings) -> list[Layout]:
+    paths = [cache_path(workspace, settings.cache)] if settings.cache else cache_paths(workspace)
+    return [Layout.read(path) for path in paths]
+
+
+def _backbones(existing: list[Layout], settings: ExtractSettings) -> tuple[str | None, ...]:
+    """None stands for that of the existing token caches."""
+    return settings.each("backbone") or (PIXELS if settings.cache and existing[0].identity.is_pixels else None,)
 
 
 def _check_window(layout: Layout, frames: int) -> None:
@@ -80,12 +100,16 @@ def _check_window(layout: Layout, frames: int) -> None:
         )
 
 
-def _inherited_pixels(existing: list[Layout], given: dict[str, Any], settings: ExtractSettings) -> Identity:
+def _encoding_for(
+    typed: str | None, existing: list[Layout], given: dict[str, Any], settings: ExtractSettings
+) -> tuple[Encoding, list[int | None]]:
+    if typed != PIXELS:
+        named = given if typed is None else given | {"backbone": typed if typed in NAMED else backbone_name(typed)}
+        return _inherited_encoding(existing, named, settings)
     if settings.each("layer") not in ((), (None,)) and len(settings.each("backbone")) < 2:
         raise UserError("Pixels have no layers. Leave out --layer.")
     picture = {name: value for name, value in given.items() if name not in ("storage", "precision")}
-    alone = ExtractSettings(cache=settings.cache)
-    return pixel_identity(_inherited_encoding(existing, picture | {"backbone": PIXELS}, alone)[0])
+    return _inherited_encoding(existing, picture | {"backbone": PIXELS}, ExtractSettings(cache=settings.cache))
 
 
 def _inherited_encoding(
@@ -111,9 +135,9 @@ def _inherited_encoding(
     cached = {layout.identity.early_block for layout in related}
     deepest_first = sorted(cached, key=lambda block: block or math.inf, reverse=True)
     # Another backbone must see the same part of the picture as the others, or their scores would not compare.
-    fits = {layout.identity.fit for layout in _tokens(every) or every}
-    fit: dict[str, Any] = {"fit": fits.pop()} if len(fits) == 1 else {}
-    return inherited.pop() if inherited else Encoding(**fit | given), layers or deepest_first or [None]
+    seen = {name: {getattr(layout.identity, name) for layout in _tokens(every) or every} for name in ("fit", "region")}
+    agreed = {name: values.pop() for name, values in seen.items() if len(values) == 1}
+    return inherited.pop() if inherited else Encoding(**agreed | given), layers or deepest_first or [None]
 
 
 def _cache_for(identity: Identity, existing: list[Layout], workspace: Workspace, named: str | None) -> Layout:

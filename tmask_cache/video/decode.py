@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Self
@@ -49,7 +50,7 @@ class FrameReader:
         self._threads, self._gpu = threads, gpu
         self._shortcuts = True
         self._pass: _Decoding | None = None
-        self._grey_range = timeline.grey_range
+        self._grey_range, self._region = timeline.grey_range, timeline.region
         with reading(path):
             self._images = Images(path, timeline.seek, self._length) if is_images(path) else None
         if self._images is None:
@@ -69,6 +70,8 @@ class FrameReader:
             if not 0 <= number < self._length:
                 raise VideoError(f"{self.path} has no frame {number:,}: its frames are 0 to {self._length - 1:,}.")
         pictures = self._images.read(numbers) if self._images else self._pictures(numbers)
+        if self._region:
+            pictures = (replace(picture, region=self._region) for picture in pictures)
         return (stretched(picture, self._grey_range) for picture in pictures)
 
     def stamp(self) -> str:

@@ -12,6 +12,7 @@ from av.sidedata.sidedata import Type
 from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 
+from tmask_cache.cache.regions import WHOLE, Region
 from tmask_cache.errors import VideoError
 from tmask_cache.settings import Fit
 
@@ -42,12 +43,22 @@ class Picture:
     frame: av.VideoFrame
     pixel_aspect: float = 1.0
     orientation: Orientation = Orientation()  # noqa: RUF009
+    region: Region | None = None
+    """The part of it that a model sees."""
 
     @property
     def size(self) -> tuple[int, int]:
         """Width and height as displayed, in square pixels."""
         width, height = max(1, round(self.frame.width * self.pixel_aspect)), self.frame.height
         return (height, width) if self.orientation.transpose else (width, height)
+
+    @property
+    def kept(self) -> tuple[int, int, int, int]:
+        """Left, top, right and bottom of the region, in displayed pixels. It holds at least one."""
+        (x, y, w, h), (width, height) = self.region or WHOLE, self.size
+        left, top = min(round(x * width), width - 1), min(round(y * height), height - 1)
+        right, bottom = min(round((x + w) * width), width), min(round((y + h) * height), height)
+        return left, top, max(right, left + 1), max(bottom, top + 1)
 
 
 def orientation(path: Path, frame: av.VideoFrame) -> Orientation:
@@ -122,6 +133,9 @@ class Resizer:
 
     def __call__(self, picture: Picture, window: Box | None = None) -> Pixels:
         """`window` is the left, top, right and bottom of the part to zoom into, as fractions of the fitted square."""
+        if picture.region:
+            whole = self._scaler(picture.frame.width, picture.frame.height, *picture.size)(picture, *picture.size)
+            picture = _part(whole, *picture.kept)
         left, top, right, bottom = fitted_box(*picture.size, self.fit)
         if window is not None:
             if not (0 <= window[0] < window[2] <= 1 and 0 <= window[1] < window[3] <= 1):
@@ -160,6 +174,9 @@ def _cut_out(picture: Picture, box: Box) -> tuple[Picture, Box]:
     width, height = picture.size
     left, top, right, bottom = box
     x, y = min(max(math.floor(left), 0), width - 1), min(max(math.floor(top), 0), height - 1)
-    part = upright(picture)[y : max(math.ceil(bottom), y + 1), x : max(math.ceil(right), x + 1)]
-    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(part), format="rgb24")
-    return Picture(frame), (left - x, top - y, right - x, bottom - y)
+    part = _part(upright(picture), x, y, max(math.ceil(right), x + 1), max(math.ceil(bottom), y + 1))
+    return part, (left - x, top - y, right - x, bottom - y)
+
+
+def _part(pixels: Pixels, left: int, top: int, right: int, bottom: int) -> Picture:
+    return Picture(av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels[top:bottom, left:right]), format="rgb24"))

@@ -12,6 +12,7 @@ from av.video.frame import PictureType
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
+from tmask_cache.cache.regions import Region
 from tmask_cache.cache.videos import BARE_STREAM_FPS, IMAGES_FPS, GreyRange, Video
 from tmask_cache.errors import VideoError
 from tmask_cache.manifest.footage import source_files
@@ -37,10 +38,11 @@ class Timeline:
     seek: bytes
     """For `FrameReader`."""
     grey_range: GreyRange | None = None
+    region: Region | None = None
 
     @classmethod
     def of(cls, video: Video) -> "Timeline":
-        return cls(video.microseconds, video.seek, video.reading and video.reading.grey_range)
+        return cls(video.microseconds, video.seek, video.reading and video.reading.grey_range, video.region)
 
 
 class Traits(NamedTuple):

@@ -18,6 +18,7 @@ def test_every_benchmark_runs_and_leaves_nothing_behind(tmp_path, device):
         compared
     )
     assert all(row["speed_up"] == row["ours"] / row["baseline"] for row in compared.values())
+    assert {"pixel batches, held in memory", "st-adapter on dinov2-small, whole steps"} <= set(compared)
     assert len(found["ceilings"]) >= 3
     assert not list(world.workspace.iterdir())
 
@@ -28,13 +29,13 @@ def test_quick_leaves_out_the_commands_and_repeats_only_if_asked(tmp_path, monke
     def pretend(group):
         return lambda *given: ran.append((group, given[-1].repeats, given[-1].quick)) or []
 
-    for name in ("training_rows", "extraction_rows", "decoding_rows", "reading_rows", "command_rows"):
+    for name in ("training_rows", "extraction_rows", "decoding_rows", "reading_rows", "finetune_rows", "command_rows"):
         monkeypatch.setattr(run, name, pretend(name.removesuffix("_rows")))
     for name in ("paper_shaped_data", "make_video"):
         monkeypatch.setattr(run, name, lambda *given: None)
     World(tmp_path, "").json("bench", "--quick", "--small")
     World(tmp_path, "").json("bench", "--quick", "--small", "--only", "commands", "--repeats", 2)
-    quick = [(group, 1, True) for group in ("training", "extraction", "decoding", "reading")]
+    quick = [(group, 1, True) for group in ("training", "extraction", "decoding", "reading", "finetune")]
     assert ran == [*quick, ("command", 2, True)]
 
 

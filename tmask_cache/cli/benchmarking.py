@@ -16,7 +16,8 @@ app = typer.Typer()
 def bench(
     workspace: str | None,
     only: Annotated[
-        list[str] | None, typer.Option(help="training, extraction, decoding, reading or commands; repeatable.")
+        list[str] | None,
+        typer.Option(help="training, extraction, decoding, reading, finetune or commands; repeatable."),
     ] = None,
     device: Annotated[str, typer.Option(help=Compute.model_fields["device"].description)] = "auto",
     repeats: Annotated[

@@ -55,6 +55,10 @@ def test_it_is_part_of_the_identity_and_pixels_follow_it(world):
     in_side = np.array(runs[0].predictions()["view"].to_pylist()) == "side"
     assert np.array_equal((logits[0] != logits[1]).any(1), in_side)
 
+    world.json("report")
+    page = (world.workspace / "report/index.html").read_text()
+    assert f"region {QUARTER}" in page and "whole frames" in page
+
     expected = contents(cropped)
     world.without_caches().extract(backbone="pixels", region="side=0,0,0.5,0.5")
     assert contents(world.extract(region=QUARTER).cache) == expected

@@ -170,7 +170,10 @@ def _setup_facts(runs: list[Run], methods: list[list[Run]], layers: dict[str, in
         if Identity(**cache).early_block or any(rival["layer"] != cache["layer"] for rival in rivals):
             facts["layer"] = f"layer {layers[run.name] or 'last'}"
         facts |= {k: words.format(cache[k]) for k, words in _ENCODING.items() if any(r[k] != cache[k] for r in rivals)}
-        alike = {Identity(**rival).at_any_layer for rival in rivals if all(rival[k] == cache[k] for k in _ENCODING)}
+        if any(rival.get("regions") != cache.get("regions") for rival in rivals):
+            facts["regions"] = " ".join(f"region {one}" for one in Identity(**cache).region) or "whole frames"
+        same = (rival for rival in rivals if all(rival.get(k) == cache.get(k) for k in (*_ENCODING, "regions")))
+        alike = {Identity(**rival).at_any_layer for rival in same}
         facts |= {"cache": f"cache {str(run.cache_fingerprint)[:8]}"} if len(alike) > 1 else {}
         for name in _SETUP:
             value, idle = getattr(run.identity, name), name == "fps" and run.identity.sampling == "spread"

@@ -22,6 +22,8 @@ from .demo.run import run_demo as run_demo
 from .errors import CacheError as CacheError
 from .errors import UserError as UserError
 from .export.embeddings import export_embeddings as export_embeddings
+from .export.model import export_model as export_model
+from .export.onnx import export_onnx as export_onnx
 from .export.predictions import export_predictions as export_predictions
 from .export.tokens import export_tokens as export_tokens
 from .extract.job import extract_tokens as extract_tokens
@@ -34,6 +36,7 @@ from .manifest.importing import import_driveact as import_driveact
 from .manifest.importing import import_folder as import_folder
 from .manifest.importing import store_manifest as store_manifest
 from .parallel.cluster import Cluster as Cluster
+from .predict.frames_model import load_model as load_model
 from .predict.job import predict_video as predict_video
 from .predict.settings import PredictSettings as PredictSettings
 from .probes.attentive import AttentiveProbe as AttentiveProbe

@@ -9,6 +9,7 @@ from tmask_cache.backbones.backbone import Backbone
 from tmask_cache.backbones.from_open_clip import from_open_clip
 from tmask_cache.backbones.from_transformers import from_transformers
 from tmask_cache.backbones.proof import prove
+from tmask_cache.cache.identity import Identity
 from tmask_cache.errors import UserError
 from tmask_cache.system.files import user_path
 
@@ -46,6 +47,17 @@ def load_backbone(name: str, image_size: int) -> Backbone:
         remedy = _remedy(library, model, error)
         raise UserError(f"The backbone {name} could not be loaded: {cause}\n{remedy}") from error
     return backbone
+
+
+def matching_backbone(identity: Identity, name: str | None = None) -> Backbone:
+    """The model that an existing cache or run was made with, by another `name` if it has moved."""
+    loaded = load_backbone(name or identity.backbone, identity.image_size)
+    if loaded.identity(identity.encoding).fingerprint != identity.fingerprint:
+        raise UserError(
+            f"{loaded.name} does not have the weights and preprocessing that {identity.name} was made with. "
+            "Give the original model as --backbone, or extract a new cache."
+        )
+    return loaded
 
 
 def _remedy(library: str, model: str, error: BaseException) -> str:

@@ -1,7 +1,8 @@
 """Each probe as a textbook would write it, on the same parameters as its fast form.
 
-These are the benchmarks' baselines and the tests' oracles. Attention is `nn.MultiheadAttention` with a key padding
-mask and `need_weights=False`, which selects PyTorch's fused kernel.
+These are the benchmarks' baselines and the tests' oracles, and what ONNX graphs hold: `len` would fix a graph's number
+of clips. Attention is `nn.MultiheadAttention` with a key padding mask and `need_weights=False`, which selects PyTorch's
+fused kernel.
 """
 
 import torch
@@ -30,7 +31,7 @@ def textbook_linear(probe: LinearProbe, tokens: Tensor, cls: Tensor) -> Tensor:
 
 def textbook_attn(probe: AttentiveProbe, tokens: Tensor, keep: Tensor | None) -> Tensor:
     x = probe.token_norm(tokens.flatten(1, 2))
-    query = probe.query.expand(len(x), 1, -1)
+    query = probe.query.expand(x.shape[0], 1, -1)
     query = query + _attend(probe.attention, query, x, None if keep is None else keep.flatten(1))
     return probe.classifier((query + probe.mlp(probe.mlp_norm(query)))[:, 0])
 
@@ -43,7 +44,7 @@ def textbook_self_attn(probe: SelfAttentionProbe, tokens: Tensor, keep: Tensor |
 
 
 def textbook_step(probe: StepProbe, tokens: Tensor, keep: Tensor | None) -> Tensor:
-    x = torch.cat([probe.cls.expand(len(tokens), 1, -1), (tokens + probe.temporal[:, None]).flatten(1, 2)], dim=1)
+    x = torch.cat([probe.cls.expand(tokens.shape[0], 1, -1), (tokens + probe.temporal[:, None]).flatten(1, 2)], dim=1)
     keep = None if keep is None else F.pad(keep.flatten(1), (1, 0), value=True)
     return probe.classifier(_attend(probe.attention, x, x, keep).mean(1))
 

@@ -1,5 +1,7 @@
 """uint8 tokens: token = minimum + step * code, with a minimum and a step per frame and channel."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,15 +9,19 @@ _BFLOAT16_SPACING = 2**-7
 _SMALLEST_STEP = 2**-14
 
 
-def quantise(tokens: Tensor) -> tuple[Tensor, Tensor]:
+def _as_half(values: Tensor) -> Tensor:
+    return values.bfloat16().half()
+
+
+def quantise(tokens: Tensor, rounded: Callable[[Tensor], Tensor] = _as_half) -> tuple[Tensor, Tensor]:
     """float32 [frames, patches, dim] to codes of that shape and a float16 scale [frames, 2, dim].
 
     Minimum and step are moved outwards to numbers that both float16 and bfloat16 hold exactly,
     so training in bfloat16 rounds each token once.
     """
     low, high = tokens.amin(-2, keepdim=True), tokens.amax(-2, keepdim=True)
-    low = (low - low.abs() * _BFLOAT16_SPACING).bfloat16().half()
-    step = ((high - low) * ((1 + _BFLOAT16_SPACING) / 255)).clamp(min=_SMALLEST_STEP).bfloat16().half()
+    low = rounded(low - low.abs() * _BFLOAT16_SPACING)
+    step = rounded(((high - low) * ((1 + _BFLOAT16_SPACING) / 255)).clamp(min=_SMALLEST_STEP))
     codes = (tokens - low).div_(step).round_().clamp_(0, 255).to(torch.uint8)
     return codes, torch.cat([low, step], dim=-2)
 
@@ -27,6 +33,19 @@ def dequantise(stored: Tensor, scale: Tensor | None, out: Tensor | None = None) 
         return tokens
     low, step = scale.to(tokens.dtype).split(1, dim=-2)
     return torch.addcmul(low, tokens, step, out=tokens)
+
+
+def as_stored(patches: Tensor, storage: str) -> Tensor:
+    """float32 tokens as they come back from a cache. It uses no 16-bit type, which ONNX runtimes drop or lack."""
+    if storage == "float16":
+        return _to_bits(patches, 11)
+    return dequantise(*quantise(patches, lambda values: _to_bits(values, 8)))
+
+
+def _to_bits(values: Tensor, bits: int) -> Tensor:
+    """Rounded to this many significant bits."""
+    spacing = 2 ** (values.abs().clamp(min=_SMALLEST_STEP).log2().floor() + 1 - bits)
+    return (values / spacing).round() * spacing
 
 
 def to_stored(summary: Tensor, patches: Tensor, storage: str) -> dict[str, Tensor]:

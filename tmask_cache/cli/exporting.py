@@ -7,6 +7,7 @@ import typer
 import tmask_cache
 from tmask_cache.cli.command import Outcome, Overwrite, command
 from tmask_cache.cli.using import RunName, file_size
+from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.settings import CacheChoice, Compute, Task
 
 if TYPE_CHECKING:
@@ -17,8 +18,8 @@ app = typer.Typer(help="Write tokens, features, results or a model for other too
 Hdf5 = Annotated[str, typer.Option(metavar="FILE.h5", help="The file to write.")]
 
 
-def _exported(done: "Exported", unit: str) -> Outcome:
-    return Outcome(done, lambda: print(f"Wrote {done.rows:,} {unit}, {file_size(done.bytes)}, to {done.file}"))
+def _exported(done: "Exported", unit: str, of: str = "") -> Outcome:
+    return Outcome(done, lambda: print(f"Wrote {of}{done.rows:,} {unit}, {file_size(done.bytes)}, to {done.file}"))
 
 
 def _frame_export(name: str, description: str) -> None:
@@ -70,6 +71,33 @@ def embeddings(
         run, out, workspace, compute, cache=cache, exclude_missing=exclude_missing, overwrite=overwrite
     )
     return _exported(done, "clips")
+
+
+@command(app, "model")
+def model(
+    run: RunName,
+    out: Annotated[str, typer.Option(metavar="FILE.safetensors", help="The file to write.")],
+    workspace: str | None,
+    overwrite: Overwrite = False,
+) -> Outcome:
+    """A run as one file, with which `predict` needs no workspace."""
+    return _exported(tmask_cache.export_model(run, out, workspace, overwrite=overwrite), "classes", "a model of ")
+
+
+@command(app, "onnx")
+def onnx(
+    run: RunName,
+    out: Annotated[str, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    workspace: str | None,
+    backbone: Annotated[str | None, typer.Option(help=PredictSettings.model_fields["backbone"].description)] = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help=PredictSettings.model_fields["trust_code"].description)
+    ] = False,
+    overwrite: Overwrite = False,
+) -> Outcome:
+    """A run's or model file's backbone, mask and probe, as one ONNX graph."""
+    done = tmask_cache.export_onnx(run, out, workspace, backbone=backbone, trust_code=trust_code, overwrite=overwrite)
+    return _exported(done, "classes", "a graph of ")
 
 
 @command(app, "predictions")

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from tmask_cache.backbones.backbone import Backbone
-from tmask_cache.backbones.catalogue import load_backbone
+from tmask_cache.backbones.catalogue import matching_backbone
 from tmask_cache.backbones.forward import Forward
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.layout import shard_rows
 from tmask_cache.cache.quantise import to_stored
-from tmask_cache.errors import UserError
 from tmask_cache.system.hardware import DTYPES, host_buffer, out_of_memory
 from tmask_cache.system.progress import log
 
@@ -42,14 +41,7 @@ class Encoder:
         cls, identities: Identity | Sequence[Identity], device: torch.device, backbone: str | None = None
     ) -> "Encoder":
         """Load the model that an existing cache or run was made with, from `backbone` if it has moved."""
-        identity = _listed(identities)[0]
-        loaded = load_backbone(backbone or identity.backbone, identity.image_size)
-        if loaded.identity(identity.encoding).fingerprint != identity.fingerprint:
-            raise UserError(
-                f"{loaded.name} does not have the weights and preprocessing that {identity.name} was made with. "
-                "Give the original model as --backbone, or extract a new cache."
-            )
-        return cls(loaded, identities, device)
+        return cls(matching_backbone(_listed(identities)[0], backbone), identities, device)
 
     def start(self, pixels: Tensor) -> Callable[[], dict[str, np.ndarray]]:
         """`start_all` for the first identity."""

@@ -57,7 +57,7 @@ def predict_video(
 
     No workspace is needed. Only with `overwrite` is a file replaced that `predict` did not leave as it is.
     """
-    opened, path, settings = open_model(run, workspace), user_path(video), settings or PredictSettings()
+    opened, path, settings = open_model(run, workspace, settings), user_path(video), settings or PredictSettings()
     found, inputs = opened.predictor.card, (path, *opened.inputs)
     table = picture = film = None
     if out is not None:

@@ -1,11 +1,15 @@
 """What a user names as the model to predict with."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tmask_cache.predict.backbone_names import trusted_backbone, with_backbone
 from tmask_cache.predict.model import Predictor
+from tmask_cache.predict.model_file import SUFFIX, read_model_file
+from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.runs.record import CURVE, RECORD, load_run, run_workspace
-from tmask_cache.system.files import PathLike
+from tmask_cache.system.files import PathLike, user_path
 from tmask_cache.workspace import Workspace
 
 
@@ -18,6 +22,22 @@ class Opened:
     """The model's files, which no output may replace."""
 
 
-def open_model(model: PathLike, workspace: PathLike | None) -> Opened:
-    run = load_run(model, workspace)
-    return Opened(Predictor.of(run), run_workspace(run, workspace), (run.folder / RECORD, run.folder / CURVE))
+def open_model(model: PathLike, workspace: PathLike | None, settings: PredictSettings | None = None) -> Opened:
+    """A run or a model file. Its card names the backbone as it is to be loaded here."""
+    settings, inputs = settings or PredictSettings(), tuple[Path, ...]()
+    if _names_a_file(model):
+        path = user_path(model)
+        predictor, home, inputs = read_model_file(path, settings.trust_code), Workspace(workspace), (path,)
+        backbone = settings.backbone or trusted_backbone(predictor.card, path, settings.trust_code)
+    else:
+        run = load_run(model, workspace)
+        predictor, home, backbone = Predictor.of(run), run_workspace(run, workspace), settings.backbone
+        inputs = (run.folder / RECORD, run.folder / CURVE)
+    card = with_backbone(predictor.card, backbone) if backbone else predictor.card
+    return Opened(replace(predictor, card=card), home, inputs)
+
+
+def _names_a_file(model: PathLike) -> bool:
+    if not isinstance(model, str | os.PathLike):
+        return False
+    return os.fspath(model).lower().endswith(SUFFIX) or os.path.isfile(user_path(model))  # noqa: PTH113 (any length)

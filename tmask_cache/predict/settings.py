@@ -22,3 +22,4 @@ class PredictSettings(Settings):
         default=None, description="For 16-bit frames: the view whose range applies, or new to measure one."
     )
     backbone: str | None = Field(default=None, description="The run's backbone, if it is now in another folder.")
+    trust_code: bool = Field(default=False, description="Import the probe or mask that a model file names.")

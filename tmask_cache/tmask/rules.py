@@ -89,11 +89,12 @@ class Mask:
         return supplied(self.rule, self.options)
 
     @torch.no_grad()
-    def keep(self, tokens: Tensor, distances: Tensor, seeds: np.ndarray) -> Tensor:
+    def keep(self, tokens: Tensor, distances: Tensor, seeds: np.ndarray | Tensor) -> Tensor:
         """Boolean [clips, frames, patches]: True for kept."""
         rule, given = named_rule(self.rule), dict(self.options)
         given |= {"tau": self.tau} if "tau" in self._supplied else {}
-        given |= {"seeds": to_device(seeds, tokens.device)} if "seeds" in self._supplied else {}
+        if "seeds" in self._supplied:
+            given["seeds"] = seeds if isinstance(seeds, Tensor) else to_device(seeds, tokens.device)
         if self.rule in BUILT_IN:
             return rule(tokens, distances, **given)
         with seeded(int(seeds[0]), tokens.device):

@@ -48,7 +48,9 @@ def _above_guessing(run: "Run") -> dict[str, bool]:
 
 
 def run_outcome(run: "Run") -> Outcome:
-    above = _above_guessing(run)
+    from tmask_cache.runs.pooling import run_intervals
+
+    above, intervals = _above_guessing(run), run_intervals([run])
 
     def text() -> None:
         if run.validation and run.best_epoch:
@@ -57,23 +59,29 @@ def run_outcome(run: "Run") -> Outcome:
             if summary := left_out.summary():
                 print(f"Of the {part} clips: {summary}.")
         show.results(run.test) if run.test else print("There are no extracted test clips to score.")
+        show.intervals(intervals)
         show.guessing(above)
         print(f"Run: {run.folder}")
         show.next_step("report")
 
     shown = {"tau", "best_epoch", "parameters", "train_clips_per_second", "left_out", "validation", "test", "settings"}
     counted = {"trainable_parameters": run.trainable_parameters} if run.kind == "finetuned" else {}
-    return Outcome(
-        {"run": run.folder, **run.model_dump(mode="json", include=shown), **counted, "above_guessing": above}, text
-    )
+    judged = {"above_guessing": above, "intervals": intervals}
+    return Outcome({"run": run.folder, **run.model_dump(mode="json", include=shown), **counted, **judged}, text)
 
 
-def centred_outcome(results: "Results") -> Outcome:
+def centred_outcome(run: "Run", results: "Results") -> Outcome:
+    from tmask_cache.runs.centring import centred_predictions
+    from tmask_cache.runs.pooling import intervals_of
+
+    intervals = intervals_of(results, centred_predictions(run), run.classes)
+
     def text() -> None:
         print("Adapted to each view's unlabelled test clips. This is not the paper's protocol, and it is not saved.")
         show.results(results)
+        show.intervals(intervals)
 
-    return Outcome({"centred_test": results}, text)
+    return Outcome({"centred_test": results, "intervals": intervals}, text)
 
 
 @command(app, "train-probe")
@@ -131,11 +139,13 @@ def evaluate(
     if not run or task or train_view or split is not None:
         raise UserError("Give a run, or --predictions FILE. --task, --split and --train-view go with --predictions.")
     if centre:
-        return centred_outcome(tmask_cache.centred_results(run, workspace))
-    results = tmask_cache.evaluate_run(
-        run, workspace, compute, views=view or (), part=part, cache=cache, exclude_missing=exclude_missing
-    )
+        return centred_outcome(tmask_cache.load_run(run, workspace), tmask_cache.centred_results(run, workspace))
+    from tmask_cache.commands.evaluate import scored_again
+    from tmask_cache.runs.pooling import intervals_of
+
+    results, scored = scored_again(run, workspace, compute, view or (), part, cache, exclude_missing)
     found, above = tmask_cache.load_run(run, workspace), {}
+    intervals = intervals_of(results, scored(), found.classes)
     # The test needs each clip's prediction, and those are saved only for the test scores in the run's record.
     if part == "test" and found.test and _outcomes(results) <= _outcomes(found.test):
         with suppress(UserError):
@@ -143,9 +153,10 @@ def evaluate(
 
     def text() -> None:
         show.results(results)
+        show.intervals(intervals)
         show.guessing(above)
 
-    return Outcome({"part": part, "test": results, "above_guessing": above}, text)
+    return Outcome({"part": part, "test": results, "above_guessing": above, "intervals": intervals}, text)
 
 
 def _outcomes(results: "Results") -> set[tuple[str, int, float]]:

@@ -10,6 +10,7 @@ from tmask_cache.system.command_line import command_line, in_workspace
 
 if TYPE_CHECKING:
     from tmask_cache.runs.metrics import Scores
+    from tmask_cache.runs.pooling import Headline
     from tmask_cache.runs.predictions import Results
 
 
@@ -58,6 +59,18 @@ def problems(items: Iterable[tuple[str, str, str | None]]) -> None:
 
 def percent(scores: "Scores | None", metric: str = "balanced") -> str:
     return "-" if scores is None else f"{getattr(scores, metric):.2f}"
+
+
+def intervals(found: "Headline") -> None:
+    from tmask_cache.runs.pooling import caution
+
+    names = {"trained_view": "Trained view", "cross_view": "Cross-view", "fused": "Fused"}
+    for scope, scores in found.items():
+        balanced, top1 = scores["balanced"], scores["top1"]
+        over = f"{balanced.people:,} people" if balanced.over == "people" else "clips"
+        print(f"{names[scope]}: balanced {balanced.shown()}, top-1 {top1.shown()}; 95% intervals over {over}.")
+    if note := caution(scores["balanced"] for scores in found.values()):
+        print(note)
 
 
 def guessing(above: Mapping[str, bool]) -> None:

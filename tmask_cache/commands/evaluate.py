@@ -3,24 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import distinct
 from tmask_cache.manifest.store import load_manifest
+from tmask_cache.runs.centring import centred_predictions
 from tmask_cache.runs.current import Present
-from tmask_cache.runs.fusion import Fused, fused_scores
-from tmask_cache.runs.predictions import Results, vector_column, vectors
+from tmask_cache.runs.fusion import Fused, fused_outcomes, fused_scores
+from tmask_cache.runs.metrics import METRICS
+from tmask_cache.runs.outcomes import COLUMNS
+from tmask_cache.runs.pooling import Headline, Pool, intervals_of
+from tmask_cache.runs.predictions import Results
 from tmask_cache.runs.record import Run, load_run, run_workspace
 from tmask_cache.runs.scores import Tested, part_of
 from tmask_cache.settings import PARTS, Compute
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import PathLike
 from tmask_cache.system.records import result
-
-_FEWEST_CLIPS_TO_CENTRE = 3
 
 
 def evaluate_run(
@@ -34,7 +35,7 @@ def evaluate_run(
     exclude_missing: bool = False,
 ) -> Results:
     """Score a run again. Scoring all its views' test clips also brings its record up to date."""
-    return _scored(run, workspace, compute, views, part, cache, exclude_missing)[0]
+    return scored_again(run, workspace, compute, views, part, cache, exclude_missing)[0]
 
 
 @result
@@ -42,6 +43,8 @@ class Fusion:
     test: Results
     """Each view by itself."""
     fused: Fused
+    intervals: Headline
+    """Also for `fused`."""
 
 
 def fused_results(
@@ -61,11 +64,15 @@ def fused_results(
             "--fuse joins the clips of each event, and the manifest names none. Add a column `event` with one name "
             "for a moment on several cameras, and import it again."
         )
-    results, predictions = _scored(found, workspace, compute, views, part, cache, exclude_missing)
-    return Fusion(results, fused_scores(predictions(), found.classes))
+    results, predictions = scored_again(found, workspace, compute, views, part, cache, exclude_missing)
+    scored = predictions()
+    events = Pool.of([[fused_outcomes(scored, found.classes)[1]]])
+    fused = {metric: events.accuracy(events.views, metric, together=True) for metric in METRICS}
+    intervals = intervals_of(results, scored, found.classes) | {"fused": fused}
+    return Fusion(results, fused_scores(scored, found.classes), intervals)
 
 
-def _scored(
+def scored_again(
     run: PathLike,
     workspace: PathLike | None,
     compute: Compute | None,
@@ -98,7 +105,7 @@ def _scored(
         (found,) = score_runs([found], [model], data, clips, budget)
         if found.test is None:
             raise UserError(f"The run {found.name} gives logits that are not finite. It is now marked as diverged.")
-        return found.test, lambda: part_of(found.predictions(), part)
+        return found.test, lambda: part_of(found.predictions(COLUMNS), part)
     (outputs,) = apply_models(found, [model], data, clips.clips, budget)
     predictions = predictions_table(clips.clips, outputs)
     return tested_on(data, clips).results(found, predictions), lambda: predictions
@@ -116,17 +123,7 @@ def centred_results(run: PathLike, workspace: PathLike | None = None) -> Results
             f"The run {found.name} has no test scores to centre. Run `{command_line('evaluate', found.folder)}`."
         )
     Present(run_workspace(found, workspace)).require(found)
-    if few := [view for view, scores in found.test.views.items() if scores.clips < _FEWEST_CLIPS_TO_CENTRE]:
-        raise UserError(
-            f"Centring needs at least {_FEWEST_CLIPS_TO_CENTRE} test clips in each view, unlike {some(few)}."
-        )
-    saved = part_of(found.predictions(), "test")
-    logits, views = vectors(saved, "logits").copy(), np.array(saved["view"].to_pylist(), dtype=object)
-    for view in found.test.views:
-        logits[views == view] -= logits[views == view].mean(0)
-    return Tested.like(found).results(
-        found, saved.drop_columns("logits").append_column("logits", vector_column(logits))
-    )
+    return Tested.like(found).results(found, centred_predictions(found))
 
 
 def _from_predictions(run: Run, present: Present, typed_views: Sequence[str], part: str) -> tuple[Results, pa.Table]:

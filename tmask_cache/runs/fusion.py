@@ -10,6 +10,7 @@ from tmask_cache.data.selection import label_numbers
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.clips import codes, distinct
 from tmask_cache.runs.metrics import Scores, score
+from tmask_cache.runs.outcomes import Outcomes
 from tmask_cache.runs.predictions import vector_column, vectors
 
 
@@ -54,6 +55,14 @@ def fuse(predictions: pa.Table) -> tuple[pa.Table, np.ndarray]:
     np.add.at(fused, event_of, logits / (clips[shot_of] * cameras[event_of])[:, None])
     events = predictions.select(["event", "subject", "label"]).take(first)
     return events.append_column("cameras", pa.array(cameras)).append_column("logits", vector_column(fused)), event_of
+
+
+def fused_outcomes(predictions: pa.Table, classes: Sequence[str]) -> tuple[Outcomes, Outcomes]:
+    """Each clip with its event's logits, and one such clip for each event."""
+    events, event_of = fuse(predictions)
+    joined = predictions.drop_columns("logits").append_column("logits", events["logits"].take(event_of))
+    clips = Outcomes.of(joined, classes)
+    return clips, clips[np.unique(event_of, return_index=True)[1]]
 
 
 def fused_scores(predictions: pa.Table, classes: Sequence[str]) -> Fused:

@@ -49,6 +49,10 @@ class Difference(Interval):
         return f"{method} better" if self.low > 0 else f"{method} worse" if self.high < 0 else "within noise"
 
 
+Headline = dict[str, dict[str, Accuracy]]
+"""By `trained_view` and `cross_view`, where the results have them, and then by metric."""
+
+
 @dataclass(frozen=True)
 class Pool:
     """The clips of all folds. Seeds are not people: they are averaged for each clip, and add no rows."""
@@ -149,8 +153,7 @@ class Pool:
         clips = zip(people, np.split(rows, starts[1:]), strict=False)
         return {names[person]: _percent(self._sample(own, metric, together).score) for person, own in clips}
 
-    def headline(self, results: Results) -> dict[str, dict[str, Accuracy]]:
-        """By `trained_view` and `cross_view`, where the results have them, and then by metric."""
+    def headline(self, results: Results) -> Headline:
         means = {"trained_view": results.trained_view, "cross_view": results.cross_view}
         return {
             name: {metric: self.accuracy(mean.views, metric, name == "trained_view") for metric in METRICS}
@@ -175,7 +178,12 @@ def _averaged(seeds: Sequence[Outcomes]) -> Pool:
     return Pool(seeds[0].table, {k: np.mean([seed.ranks < k for seed in seeds], 0) for k in set(_RANKS.values())})
 
 
-def run_intervals(runs: Sequence[Run]) -> dict[str, dict[str, Accuracy]]:
+def intervals_of(results: Results, predictions: pa.Table, classes: Sequence[str]) -> Headline:
+    """For results that are not saved, with the predictions that they are of."""
+    return Pool.of([[Outcomes.of(predictions, classes)]]).headline(results)
+
+
+def run_intervals(runs: Sequence[Run]) -> Headline:
     """The headline of one run, or of one method's folds and seeds. Runs without test scores are passed over."""
     tested = [run for run in runs if run.test]
     widest = max((run.test for run in tested if run.test), key=lambda results: len(results.views), default=None)

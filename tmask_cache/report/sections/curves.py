@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
@@ -13,15 +12,10 @@ from tmask_cache.report.experiment import by_validation
 from tmask_cache.report.methods import Method
 from tmask_cache.report.render.document import Block, Plot
 from tmask_cache.report.render.plots import label, panels, symbols
-from tmask_cache.runs.record import CURVE, Run
+from tmask_cache.runs.record import CURVE
 
 _MOST_LINES = 10
 _COLUMNS = {"train_loss": "Training loss", "val_loss": "Validation loss", "val_balanced": "Validation, balanced (%)"}
-
-
-def _curve(run: Run) -> pa.Table:
-    with run.reading(CURVE) as path:
-        return pyarrow.csv.read_csv(path)
 
 
 def curves_section(methods: Sequence[Method]) -> Iterator[Block]:
@@ -29,7 +23,7 @@ def curves_section(methods: Sequence[Method]) -> Iterator[Block]:
     best, curves = by_validation(trained)[:_MOST_LINES], {}
     for method in (method for method in trained if method in best):
         try:
-            curves[method] = list(map(_curve, method.runs))
+            curves[method] = [pa.Table.from_pylist(run.curve()) for run in method.runs]
         except DamagedFile as error:
             yield str(error)
     columns = [name for name in _COLUMNS if any(name in c.column_names for runs in curves.values() for c in runs)]

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import Manifest
 from tmask_cache.report.experiment import estimated
 from tmask_cache.report.methods import Method
 from tmask_cache.report.render.document import Block, Cell, Table
-from tmask_cache.runs.fusion import fuse
+from tmask_cache.runs.fusion import fused_outcomes
 from tmask_cache.runs.outcomes import COLUMNS, Outcomes
 from tmask_cache.runs.pooling import Pool, caution
 from tmask_cache.runs.record import Run
@@ -19,10 +17,7 @@ from tmask_cache.runs.scores import part_of
 def _outcomes(run: Run) -> tuple[Outcomes, Outcomes, Outcomes]:
     """Each clip's own, each clip's with its event's logits, and each event's once."""
     clips = part_of(run.predictions(COLUMNS), "test")
-    events, event_of = fuse(clips)
-    joined = clips.drop_columns("logits").append_column("logits", events["logits"].take(event_of))
-    own, fused = (Outcomes.of(table, run.classes) for table in (clips, joined))
-    return own, fused, fused[np.unique(event_of, return_index=True)[1]]
+    return Outcomes.of(clips, run.classes), *fused_outcomes(clips, run.classes)
 
 
 def _cells(method: Method) -> tuple[list[Cell], str]:

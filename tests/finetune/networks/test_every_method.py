@@ -60,10 +60,12 @@ def test_linear_cannot_tell_the_order(libraries):
 @pytest.mark.parametrize("name", NAMES)
 def test_it_learns_the_order_of_frames_and_stores_only_what_changed(name, tiny):
     frozen = METHODS[name.split()[0]].frozen
-    size, rate, steps = (32, 5e-3, 120 if name == "aim" else 70) if frozen else (8, 1e-3, 30)
+    size, rate, steps = (16, 1e-2, 50) if frozen else (8, 1e-3, 30)
     network = tiny(name, size=size, classes=CLASSES[:2])
     before = {key: value.clone() for key, value in network.named_buffers()}
-    optimiser = torch.optim.AdamW(network.parameters(), rate, fused=True)
+    # AIM can see the order through its frame vectors alone, and they start at zero.
+    groups = [{"params": [p], "lr": 10 * rate if n == "frame_vectors" else rate} for n, p in network.named_parameters()]
+    optimiser = torch.optim.AdamW(groups, fused=True)
     with seeded(0, torch.device("cpu")):
         for step in range(steps):
             loss_of(network, *fades(4 if frozen else 2, size, step)).backward()

@@ -18,6 +18,10 @@ def tiny_clip(folder, size=32, patch=8, text_width=16):
     text = {"width": text_width, "heads": 2, "layers": 2}
     config = {"embed_dim": 16, "quick_gelu": True, "vision_cfg": vision, "text_cfg": text}
     model = scrambled(open_clip.CLIP(**config))
+    for part in model.modules():
+        if isinstance(part, torch.nn.LayerNorm):  # Else little of the pixels would reach the CLS token.
+            part.weight.data.mul_(0.3).add_(1.5)
+            part.bias.data.mul_(0.3)
     model.logit_scale.data.fill_(2.5)
     described = {"model_cfg": config, "preprocess_cfg": {"mean": MEAN, "std": STD}}
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from typing import Any
 from tmask_cache.cache.identity import Identity
 from tmask_cache.errors import UserError, some
 from tmask_cache.report.methods import Method
+from tmask_cache.runs.differences import flat_settings
 from tmask_cache.runs.identity import TUNED
 from tmask_cache.runs.record import Run
 from tmask_cache.system.files import user_path
@@ -14,16 +15,12 @@ from tmask_cache.system.files import user_path
 
 def _text(value: Any) -> str:
     """Without commas, which part a pattern's terms."""
-    if isinstance(value, dict):
-        value = [f"{name}:{_text(option)}" for name, option in value.items()]
-    if isinstance(value, list | tuple):
-        return "+".join(sorted(map(_text, value))) or "none"
     return (str(value).lower() if value is None or isinstance(value, bool) else str(value)).replace(",", "+")
 
 
 def described(run: Run) -> dict[str, str]:
     """What `name=value` is looked up in."""
-    values = {"kind": run.kind, **run.settings}
+    values = flat_settings({"kind": run.kind, **run.settings})
     if run.cache_identity:
         cache = Identity(**run.cache_identity)
         values |= {name: getattr(cache, name) for name in ("image_size", "fit", "storage")}
@@ -60,7 +57,7 @@ class Names:
         """The first that fits any run counts. So `STEP` is that row of the report, and `step` is the probe."""
         yield lambda run: term in self._labels.get(run.name, ())
         name, equals, value = (part.strip() for part in term.partition("="))
-        if equals and (name := name.lstrip("-").replace("-", "_")).isidentifier():
+        if equals and (name := name.lstrip("-").replace("-", "_")).replace(".", "").isidentifier():
             known = dict.fromkeys(key for settings in self._settings.values() for key in settings)
             if name not in known:
                 raise UserError(f"No run has a setting {name!r}. They have: {some(known, 50)}.")

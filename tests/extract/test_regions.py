@@ -9,8 +9,13 @@ from PIL import Image
 
 import tmask_cache as tc
 from tests.cache.contents import contents
+from tmask_cache.commands.report_strips import make_strips
 from tmask_cache.extract import target
+from tmask_cache.manifest.store import load_manifest
+from tmask_cache.report.methods import gather
+from tmask_cache.report.strips import load_strips
 from tmask_cache.video.pixels import Orientation, Picture, Resizer
+from tmask_cache.workspace import Workspace
 
 QUARTER = "side=0.5,0.25,0.5,0.5"
 
@@ -55,9 +60,7 @@ def test_it_is_part_of_the_identity_and_pixels_follow_it(world):
     in_side = np.array(runs[0].predictions()["view"].to_pylist()) == "side"
     assert np.array_equal((logits[0] != logits[1]).any(1), in_side)
 
-    world.json("report")
-    page = (world.workspace / "report/index.html").read_text()
-    assert f"region {QUARTER}" in page and "whole frames" in page
+    assert {method.facts["regions"] for method in gather(runs)} == {f"region {QUARTER}", "whole frames"}
 
     expected = contents(cropped)
     world.without_caches().extract(backbone="pixels", region="side=0,0,0.5,0.5")
@@ -65,6 +68,14 @@ def test_it_is_part_of_the_identity_and_pixels_follow_it(world):
     world.without_caches().extract(backbone="pixels", region=QUARTER)
     shutil.rmtree(world.data / "side")
     assert contents(world.extract().cache) == expected
+
+
+def test_the_report_s_strips_show_the_region(fresh_world):
+    world, workspace = fresh_world, Workspace(fresh_world.workspace)
+    world.extract(image_size=28, region=QUARTER)
+    make_strips(workspace, load_manifest(workspace), run := world.train(probe="attn", epochs=1))
+    _, strip = load_strips(workspace, run)
+    assert np.array_equal(strip.pixels, frames_of(world.data / strip.video)[strip.frames, 14:42, 28:])
 
 
 def test_a_video_that_moves_to_another_view_is_cropped_anew(fresh_world):

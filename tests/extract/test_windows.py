@@ -13,9 +13,12 @@ from tests.backbones import tiny
 from tests.cache.contents import contents, leftovers
 from tests.worlds import SIZE
 from tmask_cache.cache import layout
+from tmask_cache.commands.report_strips import make_strips
 from tmask_cache.data.batches import Needs, clip_source
 from tmask_cache.data.clips import CachedClips
 from tmask_cache.manifest.sampling import Pools
+from tmask_cache.manifest.store import load_manifest
+from tmask_cache.report.strips import load_strips
 from tmask_cache.system.memory import Budget
 from tmask_cache.workspace import Workspace
 
@@ -113,7 +116,9 @@ def test_stage_two_works_on_time_steps(fresh_world, extract, tmp_path):
         assert world.train(probe=probe, mask=mask, epochs=1).status == "done"
     run = world.train(probe="step", augment=1, epochs=1)
     assert world.json("evaluate", run.name)["test"] == run.test.model_dump(mode="json")
-    assert "No frame strip" not in world.cli("report").stderr
+    workspace = Workspace(world.workspace)
+    make_strips(workspace, load_manifest(workspace), run)
+    assert [len(strip.frames) for strip in load_strips(workspace, run)] == [2, 2]
 
     world.json("export", "tokens", "--out", tmp_path / "t.h5", "--part", "train", "--video", "front/s0.mp4")
     with h5py.File(tmp_path / "t.h5") as file:

@@ -12,6 +12,7 @@ from tests.cache.contents import contents
 from tmask_cache.commands.report_strips import make_strips
 from tmask_cache.extract import target
 from tmask_cache.manifest.store import load_manifest
+from tmask_cache.predict.model import Card
 from tmask_cache.report.methods import gather
 from tmask_cache.report.strips import load_strips
 from tmask_cache.video.pixels import Orientation, Picture, Resizer
@@ -76,6 +77,20 @@ def test_the_report_s_strips_show_the_region(fresh_world):
     make_strips(workspace, load_manifest(workspace), run := world.train(probe="attn", epochs=1))
     _, strip = load_strips(workspace, run)
     assert np.array_equal(strip.pixels, frames_of(world.data / strip.video)[strip.frames, 14:42, 28:])
+
+
+def test_a_model_crops_new_frames_as_its_camera_s_were(fresh_world, tmp_path):
+    world = fresh_world
+    world.extract(image_size=28, sampling="spread", region="front=0.5,0.25,0.5,0.5")
+    file = tc.export_model(run := world.train(probe="attn", epochs=1), tmp_path / "m.safetensors").file
+    scored = next(row for row in run.predictions().to_pylist() if row["video"] == "front/s4.mp4")
+    frames = frames_of(world.data / "front/s4.mp4")[None, [0, 10, 19, 29]]
+    np.testing.assert_allclose(tc.load_model(file)(frames)[0], scored["logits"], atol=2e-3)
+    assert tc.load_model(run, view="side").region is tc.load_model(run, view="new").region is None
+    with pytest.raises(tc.UserError, match=r"no view 'frnt'.*front, side"):
+        tc.load_model(file, view="frnt")
+    with pytest.raises(tc.UserError, match="cropped differently"):
+        Card.of(run).model_copy(update={"train_views": ["front", "side"]}).region(None)
 
 
 def test_a_video_that_moves_to_another_view_is_cropped_anew(fresh_world):

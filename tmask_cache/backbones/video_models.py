@@ -1,6 +1,5 @@
 """The video backbones of transformers, which encode a window of frames at once."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -25,11 +24,40 @@ def _vjepa2(load: Load, config: Any, image_size: int) -> VideoParts:
     # Each block takes the grid of its rotary positions from this setting, and not from its input.
     config.crop_size = image_size
     encoder = load("VJEPA2Model", "encoder.").encoder
+    rotate = _tabled(encoder.layer[0].attention.apply_rotary_embeddings)
     for block in encoder.layer:
-        for linear in (block.attention.query, block.attention.key):
-            # The library computes the angles in the type of these products, and 16 bits are too few for that.
-            linear.register_forward_hook(lambda module, given, output: output.float())
+        block.attention.apply_rotary_embeddings = rotate
     return VideoParts(encoder, encoder, encoder.layer, encoder.layernorm)
+
+
+def _tabled(rotate: Callable[[Tensor, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    """The library's rotation in two steps, from a float32 table.
+
+    The library takes some thirty, and computes the angles anew in the queries' type, which may have 16 bits. It is
+    linear in each pair of channels, so what it makes of (1, 0) and (0, 1) says all.
+    """
+    tables: dict[object, Tensor] = {}
+
+    def tabled(heads: Tensor, positions: Any) -> Tensor:
+        tokens, width = heads.shape[-2:]
+
+        def table() -> Tensor:
+            units = torch.eye(2, device=heads.device).repeat(1, width // 2)[:, None, None].expand(2, 1, tokens, width)
+            return rotate(units, positions).unflatten(-1, (-1, 2))
+
+        (first, second), pairs = _kept(tables, (tokens, heads.device), table), heads.unflatten(-1, (-1, 2))
+        return torch.addcmul(pairs[..., :1] * first, pairs[..., 1:], second).flatten(-2)
+
+    return tabled
+
+
+def _kept(tables: dict[object, Tensor], key: object, make: Callable[[], Tensor]) -> Tensor:
+    """Made once. While the model is traced for export its tensors hold no values, and must not be kept."""
+    if torch.compiler.is_compiling():
+        return make()
+    if key not in tables:
+        tables[key] = make()
+    return tables[key]
 
 
 def _videomae(load: Load, config: Any, image_size: int) -> VideoParts:
@@ -39,17 +67,16 @@ def _videomae(load: Load, config: Any, image_size: int) -> VideoParts:
     else:
         model = load("VideoMAEModel", "embeddings.", "encoder.", "layernorm.")
         norm = model.layernorm or nn.Identity()
-    patchify = model.embeddings.patch_embeddings.projection
+    patchify, dim = model.embeddings.patch_embeddings.projection, config.hidden_size
     native, side = config.image_size // config.patch_size, image_size // config.patch_size
-
-    @functools.cache
-    def positions(steps: int, device: torch.device) -> Tensor:
-        return sinusoid_positions(steps, native, side, config.hidden_size).to(device)
+    tables: dict[object, Tensor] = {}
 
     def forward(windows: Tensor) -> Any:
         # The library's own embedding takes only the size and length that the model was trained on.
         tokens = patchify(windows.transpose(1, 2))
-        return model.encoder(tokens.flatten(2).mT + positions(tokens.shape[2], tokens.device))
+        steps, device = tokens.shape[2], tokens.device
+        table = _kept(tables, (steps, device), lambda: sinusoid_positions(steps, native, side, dim).to(device))
+        return model.encoder(tokens.flatten(2).mT + table)
 
     return VideoParts(nn.ModuleList([model, norm]), forward, model.encoder.layer, norm)
 

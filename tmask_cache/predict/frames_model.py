@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tmask_cache.backbones.backbone import tokens_of
 from tmask_cache.backbones.catalogue import matching_backbone
 from tmask_cache.cache.quantise import as_stored
+from tmask_cache.cache.regions import Region
 from tmask_cache.errors import UserError
 from tmask_cache.predict.model import Predictor
 from tmask_cache.predict.opening import open_model
@@ -25,11 +26,11 @@ class FramesModel(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, region: Region | None = None) -> None:
         super().__init__()
         self.card, model = predictor.card, predictor.model(torch.device("cpu"))
         self.classes, self.sampling, self._identity = self.card.classes, self.card.sampling, self.card.backbone
-        self.image_size = self._identity.image_size
+        self.image_size, self.region = self._identity.image_size, region
         self.probe, self.mask = model.probe, model.mask
         # A fine-tuned network reads the pixels itself.
         self._backbone = None if self._identity.is_pixels else matching_backbone(self._identity)
@@ -44,7 +45,7 @@ class FramesModel(nn.Module):
         return self.probe(self.clips(self.squares(frames)))
 
     def squares(self, frames: Tensor | np.ndarray) -> Tensor:
-        """Frames at the model's size and on its device, fitted as `extract` fits them."""
+        """Frames at the model's size and on its device, cropped to `region` and fitted as `extract` does it."""
         frames = frames if isinstance(frames, Tensor) else torch.from_numpy(np.array(frames))
         shape, size = tuple(frames.shape), self.image_size
         if frames.dtype != torch.uint8 or len(shape) != 5 or (shape[1], shape[4]) != (self.sampling.frames, 3):
@@ -52,10 +53,11 @@ class FramesModel(nn.Module):
                 f"The frames are {frames.dtype} of shape {shape}. Give RGB as torch.uint8, not normalised, of shape "
                 f"(clips, {self.sampling.frames}, height, width, 3)."
             )
-        if shape[2:4] != (size, size):
+        if self.region or shape[2:4] != (size, size):
             resize = Resizer(size, self._identity.encoding.fit)
             pictures = (av.VideoFrame.from_ndarray(rgb, "rgb24") for rgb in frames.flatten(0, 1).cpu().numpy())
-            frames = torch.from_numpy(np.stack([resize(Picture(one)) for one in pictures])).unflatten(0, shape[:2])
+            squares = np.stack([resize(Picture(one, region=self.region)) for one in pictures])
+            frames = torch.from_numpy(squares).unflatten(0, shape[:2])
         return frames.to(self.mean.device)
 
     def clips(self, squares: Tensor) -> Clips:
@@ -87,12 +89,14 @@ def load_model(
     workspace: PathLike | None = None,
     *,
     device: str = "cpu",
+    view: str | None = None,
     backbone: str | None = None,
     trust_code: bool = False,
 ) -> FramesModel:
     """A run, or a file from `export_model`, as a frozen module from frames to logits.
 
     `backbone` says where the backbone is now. Only with `trust_code` is a probe or mask imported that a file names.
+    Frames are cropped to the region of `view`, by default the training view; "new" leaves them whole.
     """
     opened = open_model(model, workspace, PredictSettings(backbone=backbone, trust_code=trust_code))
-    return FramesModel(opened.predictor).to(choose_device(device))
+    return FramesModel(opened.predictor, opened.predictor.card.region(view)).to(choose_device(device))

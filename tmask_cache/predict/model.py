@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from tmask_cache.cache.identity import Identity
+from tmask_cache.cache.regions import Region
 from tmask_cache.data.selection import label_numbers
+from tmask_cache.errors import UserError, some
 from tmask_cache.finetune.loading import load_network
 from tmask_cache.predict.confidence import fit_temperature
 from tmask_cache.runs.identity import Kind
@@ -21,6 +23,9 @@ from tmask_cache.train.loading import load_probe, load_weights, require_model
 from tmask_cache.train.model import Model
 from tmask_cache.transdarc.head import stored_classifier
 from tmask_cache.transdarc.record import read_calibration
+
+NEW_VIEW = "new"
+"""Stands for a camera of which a model knows nothing."""
 
 _ABOUT_CLIPS = {*DataSettings.model_fields, "test_view"} - set(Sampling.model_fields)
 
@@ -42,6 +47,9 @@ class Card(Value):
     mask_seed: int
     temperature: float | None
     """What divides the logits for a calibrated confidence. None where there were no validation clips."""
+    train_views: list[str] = []
+    views: list[str] = []
+    """All that it was trained or scored on."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -53,6 +61,8 @@ class Card(Value):
         dropped = _ABOUT_CLIPS - {"backbone"} if run.identity.network else _ABOUT_CLIPS
         settings = {name: value for name, value in run.settings.items() if name not in dropped}
         shared = run.model_dump(include=set(cls.model_fields)) | {"settings": settings}
+        trained = [*run.identity.train_view, *run.identity.adapted_view]
+        shared |= {"train_views": trained, "views": sorted({*trained, *run.manifest})}
         return cls(**shared, name=run.name, mask_seed=_mask_seed(run), temperature=temperature)
 
     @property
@@ -62,6 +72,22 @@ class Card(Value):
     @property
     def sampling(self) -> Sampling:
         return Sampling(**self.as_run().identity.given(Sampling))
+
+    def region(self, view: str | None) -> Region | None:
+        """What the model is to see of this camera's frames; by default, of the camera that it was trained on."""
+        regions = self.backbone.encoding.regions
+        known, usual = sorted({*self.views, *regions}), {regions.get(name) for name in self.train_views}
+        if view in known:
+            return regions.get(view)
+        if not regions or view == NEW_VIEW:
+            return None
+        if view is None and len(usual) == 1:
+            return usual.pop()
+        cause = "its training views were cropped differently" if view is None else f"it knows no view {view!r}"
+        raise UserError(
+            f"What {self.name} sees of a frame depends on the camera, and {cause}. Give --view one of: "
+            f"{some(known, 20)}; or --view {NEW_VIEW} for the whole frame."
+        )
 
     def as_run(self) -> Run:
         """A record without files, for the code that builds a run's model."""

@@ -17,6 +17,8 @@ from .commands.results import results as results
 from .commands.score_predictions import score_predictions as score_predictions
 from .commands.train_probe import train_probe as train_probe
 from .commands.verify import verify_workspace as verify_workspace
+from .commands.zero_shot import score_zero_shot as score_zero_shot
+from .commands.zero_shot_settings import ZeroShotSettings as ZeroShotSettings
 from .data.dataset import ClipDataset as ClipDataset
 from .demo.run import run_demo as run_demo
 from .errors import CacheError as CacheError

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tmask_cache.backbones.backbone import Backbone, BlockWeights, Standard, affine, grid_side, perceptron, tokens_of
 from tmask_cache.backbones.products import Activation
 from tmask_cache.backbones.proof import REQUIREMENT
+from tmask_cache.backbones.text import Clip, TextSide
 from tmask_cache.backbones.video_models import VIDEO_MODELS
 from tmask_cache.errors import UserError, some
 
@@ -63,7 +64,8 @@ def from_transformers(name: str, source: str, image_size: int) -> Backbone:
             described.append("normalised")
     if norm is None:
         raise UserError(f"{name} does not end in a LayerNorm after its last block. {REQUIREMENT}")
-    return Backbone(
+    kind = functools.partial(Clip, text=lambda: _text_side(source)) if whole_config.model_type == "clip" else Backbone
+    return kind(
         name,
         model,
         forward,
@@ -140,6 +142,32 @@ def _vision_tower(name: str, source: str, whole_config: Any) -> tuple[Any, Any]:
     if hasattr(model, "pooler"):
         model.pooler = None  # Unused here, and random in many checkpoints, which would change the fingerprint.
     return model.eval().requires_grad_(False), getattr(whole.config, "vision_config", whole.config)
+
+
+def _text_side(source: str) -> TextSide | None:
+    import transformers
+
+    whole, loading = transformers.CLIPModel.from_pretrained(source, dtype=torch.float32, output_loading_info=True)
+    text, config = whole.requires_grad_(False).text_model, whole.config.text_config
+    try:
+        tokeniser = transformers.AutoTokenizer.from_pretrained(source)
+    except (OSError, ValueError):
+        return None
+    # From a folder without a tokeniser's files, the library makes one that knows no word.
+    if loading["missing_keys"] or len(tokeniser) != config.vocab_size or config.hidden_act not in _ACTIVATIONS:
+        return None
+    return TextSide(
+        lambda words: tokeniser(words, split_special_tokens=True)["input_ids"],
+        text.embeddings.token_embedding.weight,
+        text.embeddings.position_embedding.weight,
+        [_block_weights(block, config.hidden_act == "quick_gelu") for block in text.encoder.layers],
+        config.num_attention_heads,
+        _ACTIVATIONS[config.hidden_act],
+        text.final_layer_norm,
+        whole.text_projection.weight,
+        whole.visual_projection.weight,
+        whole.logit_scale.exp().item(),
+    )
 
 
 def _short_pass(forward: Callable[[Tensor], Any], layers: nn.ModuleList, image_size: int) -> tuple[Tensor, Any]:

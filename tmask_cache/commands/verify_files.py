@@ -72,7 +72,7 @@ def _check_run(run: Run, checked: Checked) -> None:
     expected = {
         PREDICTIONS: run.validation or run.test,
         MASKS: run.test and any(scores.masked_fraction for scores in run.test.views.values()),
-        CURVE: run.kind != "external",
+        CURVE: run.kind not in ("external", "zero-shot"),
         WEIGHTS: run.kind != "external" and run.status == "done",
         **dict.fromkeys((CALIBRATION, EMBEDDING_SAMPLE), run.kind == "calibrated" and run.status == "done"),
     }

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
 from tmask_cache.settings import ProbeSettings
 from tmask_cache.system.files import digest
@@ -10,7 +10,8 @@ from tmask_cache.system.files import digest
 if TYPE_CHECKING:
     from tmask_cache.data.selection import Selection
 
-Kind = Literal["probe", "finetuned", "calibrated", "adapted", "external"]
+Kind = Literal["probe", "zero-shot", "finetuned", "calibrated", "adapted", "external"]
+ZERO_SHOT: Final = "zero-shot"
 CALIBRATED = "transdarc"
 PREFIX = "calibration_"
 TUNED = ("lr", "weight_decay", "delta", "tau", PREFIX + "lr", PREFIX + "weight_decay")
@@ -88,7 +89,7 @@ class RunIdentity(ProbeSettings):
 
     def probe_name(self, training_data: str, tau: float | None, code: str | None) -> str:
         identity = [[self.deciding(), self.cache_fingerprint, training_data], tau, code]
-        words = [self.probe] if self.network else [self.probe, self.mask]
+        words = [self.probe] if self.network or self.kind == ZERO_SHOT else [self.probe, self.mask]
         return "-".join([*map(_word, words), digest(identity)[:12]])
 
     def calibrated_name(self, base: str) -> str:

@@ -45,25 +45,28 @@ class CachePlan(Plan):
         )
 
     def record(self, learner: Learner) -> tuple[Run, dict[str, Any], list[str]]:
-        data, probe = self.data, learner.model.probe
-        run = Run(
-            settings={},
-            classes=data.classes,
-            class_counts=np.bincount(data.labels(data.train.clips)).tolist(),
-            manifest=data.annotations(),
-            cache_fingerprint=data.cache.identity.fingerprint,
-            cache_identity=asdict(data.cache.identity),
-            training_data=data.training_digest,
-            tau=self.tau,
-            code=self._code,
-            **clip_lengths(data),
-            parameters=sum(parameter.numel() for parameter in probe.parameters()),
-            left_out={"train": data.train.total_left_out, "val": data.val.total_left_out},
-        )
+        probe = learner.model.probe
+        count = sum(parameter.numel() for parameter in probe.parameters())
+        run = unscored_run(self.data, settings={}, tau=self.tau, code=self._code, parameters=count)
         return run, probe.state_dict(), []
 
     def score(self, runs: Sequence[Run], budget: Budget) -> None:
         score_runs(runs, [self.load(run, budget.device) for run in runs], self.data, self.test, budget)
+
+
+def unscored_run(data: CachedClips, **fields: Any) -> Run:
+    """The record of a model on these clips, with these further fields."""
+    return Run(
+        **fields,
+        classes=data.classes,
+        class_counts=np.bincount(data.labels(data.train.clips)).tolist(),
+        manifest=data.annotations(),
+        cache_fingerprint=data.cache.identity.fingerprint,
+        cache_identity=asdict(data.cache.identity),
+        training_data=data.training_digest,
+        **clip_lengths(data),
+        left_out={"train": data.train.total_left_out, "val": data.val.total_left_out},
+    )
 
 
 def clip_lengths(data: CachedClips) -> dict[str, Any]:

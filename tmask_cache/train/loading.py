@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from tmask_cache.errors import UserError
-from tmask_cache.probes.base import Shape
+from tmask_cache.probes.base import Probe, Shape
 from tmask_cache.probes.catalogue import build_probe, probe_code
-from tmask_cache.runs.identity import RunIdentity
+from tmask_cache.probes.zero_shot import ZeroShotProbe
+from tmask_cache.runs.identity import ZERO_SHOT, RunIdentity
 from tmask_cache.runs.record import WEIGHTS, Run
 from tmask_cache.system.hardware import native_precision
 from tmask_cache.system.progress import log
@@ -18,8 +19,8 @@ from tmask_cache.train.model import Model
 
 
 def code_of(identity: RunIdentity) -> str | None:
-    if identity.network:
-        return None  # Its version is among its settings.
+    if identity.network or identity.kind == ZERO_SHOT:
+        return None  # A network's version is among its settings.
     probe, mask = probe_code(identity.probe), rule_code(identity.mask)
     return f"{probe or ''}, mask {mask}" if mask else probe
 
@@ -62,7 +63,10 @@ def load_probe(
         )
     if run.code not in (None, code_of(identity)):
         log.info(f"The code of the probe or the mask has been edited since {run.name} was trained.")
-    probe = build_probe(identity.probe, run_shape(run), identity.seed, identity.probe_option)
+    if identity.kind == ZERO_SHOT:
+        probe: Probe = ZeroShotProbe(weights)
+    else:
+        probe = build_probe(identity.probe, run_shape(run), identity.seed, identity.probe_option)
     if classifier:
         probe.classifier = classifier(weights)
     try:

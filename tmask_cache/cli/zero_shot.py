@@ -1,0 +1,17 @@
+"""`zero-shot`."""
+
+import typer
+
+import tmask_cache
+from tmask_cache.cli.command import Outcome, command
+from tmask_cache.cli.probing import run_outcome
+from tmask_cache.commands.zero_shot_settings import ZeroShotSettings
+from tmask_cache.settings import Compute
+
+app = typer.Typer()
+
+
+@command(app, "zero-shot")
+def zero_shot(settings: ZeroShotSettings, compute: Compute, workspace: str | None) -> Outcome:
+    """Score a CLIP cache against class names or prompts, with no training."""
+    return run_outcome(tmask_cache.score_zero_shot(settings, workspace, compute))

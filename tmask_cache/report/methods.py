@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any, TypeVar, get_args
 
 from tmask_cache.cache.identity import Identity
+from tmask_cache.finetune.networks.methods import METHODS
 from tmask_cache.runs.choice import choose_on_validation
 from tmask_cache.runs.identity import PREFIX, TUNED, Kind, RunIdentity
 from tmask_cache.runs.record import Run
@@ -19,6 +20,7 @@ K = TypeVar("K", bound=Hashable)
 NO_MASK, T_MASK, CONTROL = "none", "tmask", "random"
 _MASKS = {NO_MASK: "no mask", T_MASK: "T-Mask", CONTROL: "random mask"}
 _PROBES = {"linear": "Linear", "attn": "Attention", "self-attn": "Self-attention", "step": "STEP", "tempo": "Tempo"}
+_TITLES = _PROBES | {name: method.title for name, method in METHODS.items()}
 _SETUP = ("sampling", "frames", "fps", "epochs", "batch_size", "balance", "augment", "flip", "min_frames")
 _ENCODING = {"image_size": "{} px", "fit": "fit {}", "precision": "encoded in {}", "storage": "stored as {}"}
 COMPONENTS = {
@@ -150,7 +152,7 @@ def gather(runs: Sequence[Run]) -> list[Method]:
     def place(method: Method) -> tuple[object, ...]:
         s, backbone = method.identity, method.facts["backbone"]
         setup = get_args(Kind).index(s.kind), "dinov2" not in backbone, backbone, method.layer or 0, method.setup
-        probe = [*_PROBES, s.probe].index(s.probe), s.probe, s.train_queries or 0, s.shots or 0
+        probe = [*_TITLES, s.probe].index(s.probe), s.probe, s.train_queries or 0, s.shots or 0
         return *setup, *probe, method.name.replace(f" + {mask_name(s)}", ""), method.masked, s.mask, method.name
 
     return sorted(methods, key=place)
@@ -158,7 +160,17 @@ def gather(runs: Sequence[Run]) -> list[Method]:
 
 def _backbone(run: Run) -> str:
     name = run.cache_identity["backbone"] if run.cache_identity else "Other models"
+    return _short(str(run.identity.backbone) if run.identity.network else name)
+
+
+def _short(name: str) -> str:
     return PurePath(name).name if PurePath(name).is_absolute() else name
+
+
+def _network_words(identity: RunIdentity) -> str:
+    """A frozen backbone's own weights go without saying."""
+    weights = _short(identity.network["weights"])
+    return "with adapters" if weights == "published" else f"from {weights}" + " weights" * ("." not in weights)
 
 
 def _setup_facts(runs: list[Run], methods: list[list[Run]], layers: dict[str, int | None]) -> dict[str, str]:
@@ -166,7 +178,13 @@ def _setup_facts(runs: list[Run], methods: list[list[Run]], layers: dict[str, in
     run, facts = runs[0], {"backbone": _backbone(runs[0])}
     probes = [other[0] for other in methods if other[0].cache_identity]
     if cache := run.cache_identity:
-        rivals = [other.cache_identity or {} for other in probes if _backbone(other) == facts["backbone"]]
+        same_model = [other for other in probes if _backbone(other) == facts["backbone"]]
+        # Pixels have no layer or number type to compare with those of tokens.
+        rivals = [
+            (other.cache_identity or {}) | ({} if _reads_alike(other, run) else _without_picture(cache))
+            for other in same_model
+        ]
+        facts |= {"network": _network_words(run.identity)} if run.identity.network else {}
         if Identity(**cache).early_block or any(rival["layer"] != cache["layer"] for rival in rivals):
             facts["layer"] = f"layer {layers[run.name] or 'last'}"
         facts |= {k: words.format(cache[k]) for k, words in _ENCODING.items() if any(r[k] != cache[k] for r in rivals)}
@@ -181,6 +199,14 @@ def _setup_facts(runs: list[Run], methods: list[list[Run]], layers: dict[str, in
                 facts[name] = f"{name.replace('_', ' ')} {listed(value)}"
     facts |= {"kind": run.kind} if run.kind in ("calibrated", "adapted") else {}
     return facts | ({"splits": f"splits {splits_of(runs)}"} if len(set(map(splits_of, methods))) > 1 else {})
+
+
+def _reads_alike(one: Run, other: Run) -> bool:
+    return bool(one.identity.network) == bool(other.identity.network)
+
+
+def _without_picture(cache: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in cache.items() if name not in ("image_size", "fit", "regions")}
 
 
 def _with_options(name: str, options: dict[str, Any]) -> str:
@@ -202,7 +228,7 @@ def _name(identity: RunIdentity, peers: list[RunIdentity]) -> str:
         if any(rival.method().get(name) != value for rival in rivals)
         and not (name.startswith(PREFIX) and usual.get(name.removeprefix(PREFIX)) == value)
     ]
-    words = [_with_options(_PROBES.get(probe, probe) if identity.cache_fingerprint else probe, identity.probe_option)]
+    words = [_with_options(_TITLES.get(probe, probe) if identity.cache_fingerprint else probe, identity.probe_option)]
     words += [mask_name(identity)] * (identity.mask != NO_MASK) + ["TransDARC"] * (identity.kind == "calibrated")
     adapted = f", adapted to {' and '.join(identity.adapted_view)}" * bool(identity.adapted_view)
     return " + ".join(words) + f" ({', '.join(details)})" * bool(details) + shots_name(identity) + adapted

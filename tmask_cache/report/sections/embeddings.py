@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from sklearn.metrics import silhouette_score
 
-from tmask_cache.report.experiment import Experiment
-from tmask_cache.report.methods import Method
+from tmask_cache.report.experiment import Experiment, by_validation
+from tmask_cache.report.methods import Method, grouped
 from tmask_cache.report.render.document import Block, Cell, Number, Plot, Table
 from tmask_cache.report.render.tsne import CAVEAT, FEWEST_POINTS, MOST_POINTS, Map, map_figure, tsne
 from tmask_cache.report.sections.classes import training_counts
@@ -39,9 +39,19 @@ def _embedded(experiment: Experiment, method: Method, views: Sequence[str]) -> t
     return vectors(table, "embedding")[chosen], scored.views[chosen], scored.labels[chosen]
 
 
+def _figures(experiment: Experiment) -> list[tuple[str, dict[str, Method]]]:
+    """Each figure's title and panels: the featured probes, and then each network's best on validation clips."""
+    probes = [methods for methods in experiment.featured if not any(m.first.kind == "finetuned" for m in methods)]
+    figures = [(methods[0].setup, {_name(method): method for method in methods}) for methods in probes]
+    networks = grouped((m for m in experiment.headline if m.first.kind == "finetuned"), lambda m: m.identity.probe)
+    best = (by_validation(methods)[0] for methods in networks.values())
+    return figures + [("networks", {f"{m.name}, {m.facts['backbone']}": m for m in best})] * bool(networks)
+
+
 def embeddings_section(experiment: Experiment) -> Iterator[Block]:
     views = [view for view in experiment.views if any(view in scope.views for scope in experiment.scopes)]
-    drawn = [method for methods in experiment.featured for method in methods]
+    figures = _figures(experiment)
+    drawn = [method for _, panels in figures for method in panels.values()]
     rows: list[list[Cell]] = []
     maps: dict[Method, dict[str, Map]] = {}
     with progress("Mapping embeddings", len(experiment.headline), "methods") as advance:
@@ -75,13 +85,13 @@ def embeddings_section(experiment: Experiment) -> Iterator[Block]:
         linear = training(experiment.workspace, experiment.lead.first, "train-probe", **varied)
         yield f"The raw backbone's row needs a linear probe.{linear}"
     colourings = {"view": views, "class": list(training_counts(experiment))}
-    for number, methods in enumerate(experiment.featured, 1):
+    for number, (title, panels) in enumerate(figures, 1):
         for by, names in colourings.items():
-            shown = {_name(method): maps[method][by] for method in methods if method in maps}
+            shown = {name: maps[method][by] for name, method in panels.items() if method in maps}
             if shown and len(names) > 1:
                 yield Plot(
                     f"tsne-by-{by}-{number}",
-                    f"t-SNE by {by}: {methods[0].setup}",
+                    f"t-SNE by {by}: {title}",
                     f"{max(len(one.points) for one in shown.values()):,} test clips of the first split and seed. "
                     + CAVEAT,
                     map_figure(shown, names),

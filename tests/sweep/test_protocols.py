@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 
 import numpy as np
@@ -95,3 +96,78 @@ def test_every_fold_has_the_same_points_on_the_curve(world):
     runs = Pipeline.read("shots").expand(load_manifest(Workspace(world.workspace)), overrides, [0])
     points = {split: [run.shots for run in runs if run.split == split] for split in range(3)}
     assert points[0] == points[1] == points[2] != []
+
+
+def test_every_command_takes_all_splits(fresh_world):
+    world, on_cpu, everywhere = fresh_world, ["--device", "cpu"], ["--split", "all"]
+    # Long clips, of which testing needs fewer frames than training.
+    rows = [
+        f"front/s{n}.mp4,{label},front,s{n},{n * 2 + k},{k * 70},{k * 70 + 70}"
+        for n in range(6)
+        for k, label in enumerate("ab")
+    ]
+    world.csv.write_text("\n".join(["video,label,view,subject,event,start_frame,end_frame", *rows]))
+    tc.import_csv(world.csv, world.workspace, folds=3, replace=True)
+    first = world.extract()
+    linear = ["train-probe", "--probe", "linear", "--epochs", 2, *on_cpu]
+    assert "--split 1" in world.cli(*linear, *everywhere).stderr and not list(world.workspace.glob("runs/*"))
+    rest = world.json("extract", *everywhere, *on_cpu, "--backbone", world.backbone)
+    assert rest["frames_reused"] == first.frames_encoded and rest["frames_encoded"] > 0
+
+    fitted = world.json("fit-threshold", *everywhere)["splits"]
+    assert [one["split"] for one in fitted] == [0, 1, 2] and len({one["record"] for one in fitted}) == 3
+    alone = world.json(*linear, "--split", 1)["run"]
+    assert "in split 0, 2" in world.cli("evaluate", alone, *everywhere).stderr
+    trained = world.json(*linear, *everywhere)
+    assert [run["settings"]["split"] for run in trained["runs"]] == [0, 1, 2] and trained["runs"][1]["run"] == alone
+    assert trained["methods"][0]["intervals"]["trained_view"]["top1"]["people"] == 6
+    scored = world.json("evaluate", alone, *everywhere, *on_cpu)["splits"]
+    assert [one["test"] for one in scored] == [run["test"] for run in trained["runs"]]
+    quick = ["--epochs", 1, "--rare-samples", 2, "--common-samples", 2]
+    calibrated = world.json("calibrate", alone, *everywhere, *quick, *on_cpu)["runs"]
+    assert [(run["settings"]["probe"], run["settings"]["split"]) for run in calibrated] == [
+        ("transdarc", n) for n in range(3)
+    ]
+    assert "one split at a time" in world.cli("info", *everywhere).stderr
+    assert "a number from 0, or all" in world.cli(*linear, "--split", "first").stderr
+
+
+def test_the_summary_has_one_row_for_each_method_with_the_chosen_values(world):
+    file = world.root / "rates.toml"
+    file.write_text('[base]\nprobe = "linear"\nepochs = 4\n[grid]\nlr = [1e-9, 1e30, 0.01]\nshots = [1, 6]')
+    words = ["sweep", file, "--seeds", 3, "--device", "cpu"]
+    printed = world.cli(*words)
+    assert len(re.findall(r"Run \d+ of 18: linear-none-\w+ \(lr .*, seed \d, shots \d\)", printed.stderr)) == 18
+    swept = world.json(*words)
+    assert [method["settings"]["shots"] for method in swept["methods"]] == [1, 6]
+    tried, methods = (
+        [line for line in part.splitlines() if line.startswith("linear")] for part in printed.stdout.split("With those")
+    )
+    assert (len(tried), sum("*" in line for line in tried), sum("diverged" in line for line in tried)) == (6, 2, 2)
+    for method, line in zip(swept["methods"], methods, strict=True):
+        chosen = [
+            run for run in swept["runs"] if run["chosen"] and run["settings"]["shots"] == method["settings"]["shots"]
+        ]
+        scores = [run["test"]["cross_view"]["balanced"] for run in chosen]
+        assert method["runs"] == [run["run"] for run in chosen] and len(chosen) == 3
+        assert method["spread"]["cross_view"] == pytest.approx(np.std(scores, ddof=1))
+        assert f"{np.mean(scores):.1f} ± {np.std(scores, ddof=1):.1f} (" in line
+    assert "3 reused" in world.cli(*words, "--dry-run").stdout
+
+
+def test_fuse_scores_the_mean_of_the_cameras_logits(world):
+    run = world.train(probe="linear")
+    test = run.predictions().to_pandas().query("part == 'test'")
+    means = test.groupby(["event", "label"]).logits.apply(lambda logits: run.classes[np.mean(list(logits), 0).argmax()])
+    scored = world.json("evaluate", run.folder, "--fuse", "--device", "cpu")
+    fused, right = scored["fused"], means == means.index.get_level_values("label")
+    assert (fused["clips"], fused["joined"], fused["top5"]) == (12, 12, 100)
+    assert (fused["top1"], fused["balanced"]) == pytest.approx(
+        (100 * right.mean(), 100 * right.groupby("label").mean().mean())
+    )
+    assert fused["gain"] == pytest.approx(
+        fused["balanced"] - max(view["balanced"] for view in scored["test"]["views"].values())
+    )
+    exported = tc.export_predictions(run, world.root / "other.parquet").file
+    assert world.json("evaluate", "--predictions", exported, "--fuse")["fused"] == fused
+    assert "nothing to join" in world.cli("evaluate", run.folder, "--fuse", "--view", "side").stderr

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +11,12 @@ from tmask_cache.bench.synthetic import token_workspace
 from tmask_cache.bench.timing import Rig, Row
 from tmask_cache.bench.training import paper_shape, textbook_steps
 from tmask_cache.commands.fit_threshold import fit_threshold
+from tmask_cache.commands.results import results
 from tmask_cache.commands.train_probe import train_probe
 from tmask_cache.data.clips import CachedClips
 from tmask_cache.errors import UserError
 from tmask_cache.settings import Compute, ProbeSettings
+from tmask_cache.workspace import Workspace
 
 DRIVEACT_CLIPS = {"train": 6642, "val": 1430, "test": 2222}
 
@@ -40,13 +42,6 @@ def command_rows(folder: Path, paper_shaped: CachedClips, rig: Rig) -> Iterator[
         seconds = rig.median_seconds(partial(fit_threshold, None, timed))
         yield Row(f"fit-threshold beyond start-up, {where}", "s", seconds)
 
-    def run(words: list[str]) -> None:
-        done = subprocess.run(
-            [sys.executable, "-m", "tmask_cache", "--workspace", workspace.root, *words], capture_output=True, text=True
-        )
-        if done.returncode:
-            raise UserError(f"tmask-cache {words[0]} failed: {done.stderr}")
-
     typed = [
         ["--help"],
         ["import", "csv", str(folder / "clips.csv")],
@@ -56,5 +51,41 @@ def command_rows(folder: Path, paper_shaped: CachedClips, rig: Rig) -> Iterator[
         ["fit-threshold"],
     ]
     for words in typed[:1] if rig.small else [*typed, ["evaluate", runs[-1].name], ["report"]]:
-        seconds = rig.median_seconds(partial(run, words))
+        seconds = rig.median_seconds(partial(_run, workspace, words))
         yield Row(f"tmask-cache {words[0]}", "s", seconds)
+    if not rig.small:
+        shutil.rmtree(folder)
+        yield from _tenfold_rows(folder, rig)
+
+
+def _tenfold_rows(folder: Path, rig: Rig) -> Iterator[Row]:
+    """One epoch of `linear` on narrow tokens, so that what is timed is the work around training."""
+    parts = {part: 10 * count for part, count in DRIVEACT_CLIPS.items()}
+    views = {f"view{number}": parts if number < 2 else {"test": parts["test"]} for number in range(6)}
+    # In shards of the usual size, writing it would take longer than all that is timed.
+    workspace, device = token_workspace(folder, views, 1, 32, shard_rows=2**15), ["--device", str(rig.device)]
+    brief = ["--probe", "linear", "--epochs", "1", "--batch-size", "256", *device]
+
+    def afresh(words: list[str]) -> None:
+        shutil.rmtree(workspace.runs, ignore_errors=True)
+        _run(workspace, [*words, *brief])
+
+    def row(work: str, timed: Callable[[], object]) -> Row:
+        return Row(f"{work}, at ten times the clips", "s", rig.median_seconds(timed))
+
+    yield row(
+        "tmask-cache sweep shots, 12 runs", partial(afresh, ["sweep", "shots", "--train-view", "view0", "--seeds", "1"])
+    )
+    yield row("tmask-cache list runs, 12 runs", partial(_run, workspace, ["list", "runs"]))
+    yield row("results(), 12 runs", partial(results, workspace))
+    yield row("tmask-cache sweep views, 2 runs", partial(afresh, ["sweep", "views"]))
+    run = min(workspace.runs.iterdir()).name
+    yield row("tmask-cache evaluate --fuse", partial(_run, workspace, ["evaluate", run, "--fuse", *device]))
+
+
+def _run(workspace: Workspace, words: list[str]) -> None:
+    done = subprocess.run(
+        [sys.executable, "-m", "tmask_cache", "--workspace", workspace.root, *words], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise UserError(f"tmask-cache {words[0]} failed: {done.stderr}")

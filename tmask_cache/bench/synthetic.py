@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -30,9 +31,11 @@ _CLIPS_PER_VIDEO = 340
 _SEGMENT_FRAMES = 60
 
 
-def token_workspace(folder: Path, views: Mapping[str, Mapping[str, int]], patches: int, dim: int) -> Workspace:
+def token_workspace(
+    folder: Path, views: Mapping[str, Mapping[str, int]], patches: int, dim: int, shard_rows: int | None = None
+) -> Workspace:
     """A workspace with these numbers of three-second clips, by view and part, and a cache of random tokens."""
-    workspace, rows = Workspace(folder / "workspace"), ["video,label,view,part,start_frame,end_frame"]
+    workspace, rows = Workspace(folder / "workspace"), ["video,label,view,part,start_frame,end_frame,subject,event"]
     videos: dict[str, Video] = {}
     times = np.arange(_CLIPS_PER_VIDEO * CLIP_FRAMES) * 1_000_000 // FPS
     for view, parts in views.items():
@@ -40,13 +43,15 @@ def token_workspace(folder: Path, views: Mapping[str, Mapping[str, int]], patche
             for clip in range(count):
                 name, start = f"{view}-{part}-{clip // _CLIPS_PER_VIDEO}.mp4", clip % _CLIPS_PER_VIDEO * CLIP_FRAMES
                 videos.setdefault(name, Video(name, (len(videos) + 1) << 40, 0, "synthetic", times, b""))
-                rows.append(f"{name},class {clip % CLASSES},{view},{part},{start},{start + CLIP_FRAMES}")
+                moment = f"{part}-{clip // _CLIPS_PER_VIDEO},{part}-{clip}"
+                rows.append(f"{name},class {clip % CLASSES},{view},{part},{start},{start + CLIP_FRAMES},{moment}")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "clips.csv").write_text("\n".join(rows))
     import_csv(folder / "clips.csv", workspace)
 
     identity = Identity("synthetic", "", "", "", 224, "crop", [0.0] * 3, [1.0] * 3, 0, "float32", "uint8", patches, dim)
     layout = Layout.new(workspace.caches / identity.name, identity)
+    layout = replace(layout, shard_rows=shard_rows or layout.shard_rows)
     create_cache(layout)
     register(layout.path, videos.values(), Sampling())
     random = torch.Generator().manual_seed(0)

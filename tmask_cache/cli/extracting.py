@@ -75,7 +75,8 @@ def _suggest(cache: Path, settings: ExtractSettings, workspace: Workspace) -> No
     from tmask_cache.manifest.store import load_manifest
 
     manifest = load_manifest(workspace)
-    clips = manifest.select(*manifest.resolve(settings.task, settings.split), parts=["train"])
+    task, splits = manifest.resolve_all(settings.task, settings.split)
+    clips = manifest.select(task, splits[0], parts=["train"])
     cached = tmask_cache.open_cache(cache).videos
     trainable, named = distinct(clips["view"]), manifest.view_names(settings.view)
     videos = zip(clips["view"].to_pylist(), clips["video"].to_pylist(), strict=True)

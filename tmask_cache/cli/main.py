@@ -15,6 +15,7 @@ from tmask_cache.cli import (
     inspecting,
     probing,
     studying,
+    sweeping,
     using,
 )
 from tmask_cache.cli.command import Json, WorkspaceOption, shared
@@ -27,7 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.add_typer(importing.app, name="import")
-for group in (extracting, inspecting, probing, finetuning, comparing, studying, using, benchmarking):
+for group in (extracting, inspecting, probing, sweeping, finetuning, comparing, studying, using, benchmarking):
     app.add_typer(group.app)
 app.add_typer(exporting.app, name="export")
 

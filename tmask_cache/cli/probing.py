@@ -1,6 +1,5 @@
-"""`fit-threshold`, `train-probe`, `calibrate`, `evaluate` and `sweep`."""
+"""`fit-threshold`, `train-probe`, `calibrate` and `evaluate`."""
 
-from collections import defaultdict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,35 +7,46 @@ import typer
 
 import tmask_cache
 from tmask_cache.cli import show
-from tmask_cache.cli.command import DryRun, Outcome, Overwrite, command, plain
+from tmask_cache.cli.command import Outcome, Overwrite, command
+from tmask_cache.cli.splits import counterparts, each_split, in_turn, typed_split
+from tmask_cache.cli.sweeping import Tensorboard, in_all_splits, runs_outcome
 from tmask_cache.errors import UserError
-from tmask_cache.finetune.settings import SweepSettings
-from tmask_cache.parallel.cluster import Cluster
-from tmask_cache.runs.identity import PREFIX
-from tmask_cache.settings import Compute, DataSettings, ProbeSettings, ThresholdSettings
+from tmask_cache.settings import ALL_SPLITS, Compute, DataSettings, ProbeSettings, ThresholdSettings
 from tmask_cache.transdarc.settings import CalibrationSettings
 
 if TYPE_CHECKING:
+    from tmask_cache.commands.evaluate import Fusion
+    from tmask_cache.commands.fit_threshold import Fitted
     from tmask_cache.runs.predictions import Results
     from tmask_cache.runs.record import Run
-    from tmask_cache.sweep.job import Swept
 
 app = typer.Typer()
-
-Seeds = Annotated[str | None, typer.Option(metavar="N|A,B,C", help="Run seeds 0 to N - 1, or the listed ones.")]
-_MOST_SEEDS = 1000
 
 
 @command(app, "fit-threshold")
 def fit_threshold(settings: ThresholdSettings, workspace: str | None, overwrite: Overwrite = False) -> Outcome:
     """Fit T-Mask's threshold on a few training clips."""
-    fitted = tmask_cache.fit_threshold(settings, workspace, overwrite=overwrite)
 
+    def fit(on_split: ThresholdSettings) -> Outcome:
+        return _fitted_outcome(tmask_cache.fit_threshold(on_split, workspace, overwrite=overwrite))
+
+    if settings.split == ALL_SPLITS:
+        outcome = in_turn({split: fit(one) for split, one in each_split(settings, workspace).items()})
+    else:
+        outcome = fit(settings)
+
+    def text() -> None:
+        outcome.show()
+        show.next_step("train-probe --probe step", **settings.given(DataSettings))
+
+    return Outcome(outcome.result, text)
+
+
+def _fitted_outcome(fitted: "Fitted") -> Outcome:
     def text() -> None:
         print(f"tau {fitted.tau:.4f} = mode {fitted.mode:.4f} + delta {fitted.delta:g}")
         print(f"This masks {fitted.masked_fraction:.1%} of the tokens in {fitted.clips} clips.")
         print(f"Histogram: {fitted.histogram}")
-        show.next_step("train-probe --probe step", **settings.given(DataSettings))
 
     return Outcome(fitted, text)
 
@@ -85,9 +95,16 @@ def centred_outcome(run: "Run", results: "Results") -> Outcome:
 
 
 @command(app, "train-probe")
-def train_probe(settings: ProbeSettings, compute: Compute, workspace: str | None) -> Outcome:
+def train_probe(
+    settings: ProbeSettings, compute: Compute, workspace: str | None, tensorboard: Tensorboard = False
+) -> Outcome:
     """Train a probe from the cache, and score it on every view."""
-    return run_outcome(tmask_cache.train_probe(settings, workspace, compute))
+    if settings.split == ALL_SPLITS:
+        from tmask_cache.commands.train_probe import refuse_idle_options
+
+        refuse_idle_options(settings)
+        return in_all_splits(settings.given(), workspace, compute, tensorboard)
+    return run_outcome(tmask_cache.train_probe(settings, workspace, compute, tensorboard=tensorboard))
 
 
 @command(app, "calibrate")
@@ -101,12 +118,20 @@ def calibrate(
     cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
     embeddings: Annotated[str | None, typer.Option(metavar="FILE", help="Another model's, as HDF5.")] = None,
     task: Annotated[str | None, typer.Option(help="With --embeddings: that model's task.")] = None,
-    split: Annotated[int | None, typer.Option(help="With --embeddings: its split.")] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="N|all", help="With --embeddings: its split. With a run: all, for each split's."),
+    ] = None,
     train_view: Annotated[list[str] | None, typer.Option(help="With --embeddings: its training views.")] = None,
+    tensorboard: Tensorboard = False,
 ) -> Outcome:
     """Apply TransDARC to a run's clip embeddings, or another model's, and score the result on every view."""
-    how: dict[str, Any] = {"embeddings": embeddings, "task": task, "split": split, "train_view": train_view or ()}
-    return run_outcome(tmask_cache.calibrate_run(run, settings, workspace, compute, cache=cache, **how))
+    how: dict[str, Any] = {"embeddings": embeddings, "task": task, "train_view": train_view or ()}
+    how |= {"cache": cache, "tensorboard": tensorboard}
+    if run and not embeddings and typed_split(split) == ALL_SPLITS:
+        bases = counterparts(run, workspace).values()
+        return runs_outcome([tmask_cache.calibrate_run(base, settings, workspace, compute, **how) for base in bases])
+    return run_outcome(tmask_cache.calibrate_run(run, settings, workspace, compute, split=typed_split(split), **how))
 
 
 @command(app, "evaluate")
@@ -123,124 +148,78 @@ def evaluate(
     centre: Annotated[
         bool, typer.Option("--centre", help="Adapt: take each view's mean out of the saved test scores. Not saved.")
     ] = False,
+    fuse: Annotated[bool, typer.Option("--fuse", help="Also score each event, with its cameras joined.")] = False,
     predictions: Annotated[str | None, typer.Option(metavar="FILE", help="Score another model's logits.")] = None,
     task: Annotated[str | None, typer.Option(help="With --predictions: that model's task.")] = None,
-    split: Annotated[int | None, typer.Option(help="With --predictions: its split.")] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="N|all", help="With --predictions: its split. With a run: all, for each split's."),
+    ] = None,
     train_view: Annotated[list[str] | None, typer.Option(help="With --predictions: its training views.")] = None,
 ) -> Outcome:
     """Score a run, or another model's predictions, on the test clips of each view."""
-    if centre and (predictions or view or cache or exclude_missing or part != "test"):
+    if centre and (predictions or view or cache or exclude_missing or fuse or part != "test"):
         raise UserError("--centre takes a run's test scores as they were saved. Give it a run and nothing else.")
     if predictions:
-        how: dict[str, Any] = {"task": task, "split": split, "train_view": train_view or (), "views": view or ()}
-        return run_outcome(
-            tmask_cache.score_predictions(predictions, workspace, name=run, exclude_missing=exclude_missing, **how)
+        how: dict[str, Any] = {"task": task, "split": typed_split(split), "train_view": train_view or ()}
+        how |= {"views": view or (), "exclude_missing": exclude_missing}
+        made = tmask_cache.score_predictions(predictions, workspace, name=run, **how)
+        return (
+            _with_fusion(run_outcome(made), tmask_cache.fused_results(made, workspace)) if fuse else run_outcome(made)
         )
-    if not run or task or train_view or split is not None:
-        raise UserError("Give a run, or --predictions FILE. --task, --split and --train-view go with --predictions.")
-    if centre:
-        return centred_outcome(tmask_cache.load_run(run, workspace), tmask_cache.centred_results(run, workspace))
+    if not run or task or train_view or typed_split(split) not in (None, ALL_SPLITS):
+        raise UserError(
+            "Give a run, or --predictions FILE. --task, --train-view and a split's number go with --predictions."
+        )
+
+    def of_run(one: "Run") -> Outcome:
+        if centre:
+            return centred_outcome(one, tmask_cache.centred_results(one, workspace))
+        how = {"views": view or (), "part": part, "cache": cache, "exclude_missing": exclude_missing}
+        return _evaluated(one, workspace, compute, how, fuse)
+
+    if split is None:
+        return of_run(tmask_cache.load_run(run, workspace))
+    return in_turn({number: of_run(one) for number, one in counterparts(run, workspace).items()})
+
+
+def _evaluated(run: "Run", workspace: str | None, compute: Compute, how: dict[str, Any], fuse: bool) -> Outcome:
     from tmask_cache.commands.evaluate import scored_again
     from tmask_cache.runs.pooling import intervals_of
 
-    results, scored = scored_again(run, workspace, compute, view or (), part, cache, exclude_missing)
-    found, above = tmask_cache.load_run(run, workspace), {}
-    intervals = intervals_of(results, scored(), found.classes)
+    if fusion := tmask_cache.fused_results(run, workspace, compute, **how) if fuse else None:
+        results, intervals = fusion.test, fusion.intervals
+    else:
+        results, scored = scored_again(run, workspace, compute, **how)
+        intervals = intervals_of(results, scored(), run.classes)
+    found, above = tmask_cache.load_run(run), {}
     # The test needs each clip's prediction, and those are saved only for the test scores in the run's record.
-    if part == "test" and found.test and _outcomes(results) <= _outcomes(found.test):
+    if how["part"] == "test" and found.test and _outcomes(results) <= _outcomes(found.test):
         with suppress(UserError):
             above = _above_guessing(found.model_copy(update={"test": results}))
 
     def text() -> None:
         show.results(results)
-        show.intervals(intervals)
+        show.intervals({scope: scores for scope, scores in intervals.items() if scope != "fused"})
         show.guessing(above)
 
-    return Outcome({"part": part, "test": results, "above_guessing": above, "intervals": intervals}, text)
+    outcome = Outcome({"part": how["part"], "test": results, "above_guessing": above, "intervals": intervals}, text)
+    return _with_fusion(outcome, fusion) if fusion else outcome
+
+
+def _with_fusion(outcome: Outcome, fusion: "Fusion") -> Outcome:
+    fused, interval = fusion.fused, fusion.intervals["fused"]
+
+    def text() -> None:
+        outcome.show()
+        print(
+            f"Fused: balanced {interval['balanced'].shown()}, top-1 {interval['top1'].shown()}, top-5 {fused.top5:.1f}."
+        )
+        print(f"That is over {fused.clips:,} events, of which several views filmed {fused.joined:,}.")
+        print(f"Against the best single view, {fused.best_view}, on its clips: {fused.gain:+z.1f} points balanced.")
+
+    return Outcome(outcome.result | {"fused": fused, "intervals": fusion.intervals}, text)
 
 
 def _outcomes(results: "Results") -> set[tuple[str, int, float]]:
     return {(view, scores.clips, scores.balanced) for view, scores in results.views.items()}
-
-
-def seed_list(typed: str | None) -> list[int]:
-    words = [word.strip() for word in (typed or "").split(",") if word.strip()]
-    if typed is None:
-        return []
-    if (
-        not words
-        or not all(word.isdecimal() for word in words)
-        or ("," not in typed and not 0 < int(typed) <= _MOST_SEEDS)
-    ):
-        raise UserError(
-            f"--seeds is {typed!r}. Give a count from 1 to {_MOST_SEEDS}, such as 3, or a list, such as 0,1,2."
-        )
-    return [int(word) for word in words] if "," in typed else list(range(int(typed)))
-
-
-def _sweep_above_guessing(swept: "Swept") -> list[dict[str, bool]]:
-    return [_above_guessing(tmask_cache.load_run(run)) if run.test else {} for run in swept.runs]
-
-
-def show_sweep(swept: "Swept", above: list[dict[str, bool]] | None = None) -> None:
-    """One row per run, with the settings in which the runs differ."""
-    above = above or _sweep_above_guessing(swept)
-    values: dict[str, set[str]] = defaultdict(set)
-    for run in swept.runs:
-        for name, value in run.settings.items():
-            values[name].add(str(value))
-    varied = [name for name, seen in values.items() if name == "probe" or (len(seen) > 1 and name != "cache")]
-
-    def cell(value: object) -> str:
-        if isinstance(value, dict):
-            value = [f"{name}={option}" for name, option in value.items()] or None
-        return "-" if value is None else ", ".join(value) if isinstance(value, list) else str(value)
-
-    rows = []
-    for run, passed in zip(swept.runs, above, strict=True):
-        tests = (
-            "? " * (passed.get(scope) is False) + show.percent(getattr(run.test, scope, None))
-            for scope in ("trained_view", "cross_view")
-        )
-        rows.append(
-            [
-                *(cell(run.settings.get(name)) for name in varied),
-                run.status + " *" * run.chosen,
-                show.percent(run.validation),
-                *tests,
-            ]
-        )
-    headers = [name.replace(PREFIX, "cal. ") for name in varied]
-    show.table([*headers, "status", "validation", "trained view", "cross-view"], rows, names=len(varied) + 1)
-    if any(run.validation or run.test for run in swept.runs):
-        print(
-            "Balanced accuracy. * marks each method's layer, learning rate and threshold, chosen on validation clips."
-        )
-    if not all(all(passed.values()) for passed in above):
-        print("? marks a score that is not above guessing (one-sided test at 5%).")
-    for message in swept.missing:
-        print(message)
-
-
-@command(app, "sweep")
-def sweep(
-    pipeline: Annotated[list[str], typer.Argument(help="A TOML file, or the name of a shipped pipeline.")],
-    overrides: SweepSettings,
-    compute: Cluster,
-    workspace: str | None,
-    seeds: Seeds = None,
-    dry_run: DryRun = False,
-) -> Outcome:
-    """Train every run of a pipeline, sharing each read. Options replace the pipeline's values."""
-    swept = tmask_cache.run_sweep(
-        pipeline, workspace, compute, overrides=overrides, seeds=seed_list(seeds), dry_run=dry_run
-    )
-    above = _sweep_above_guessing(swept)
-    runs = [plain(run) | {"above_guessing": passed} for run, passed in zip(swept.runs, above, strict=True)]
-
-    def text() -> None:
-        show_sweep(swept, above)
-        if not dry_run:
-            show.next_step("report")
-
-    return Outcome(plain(swept) | {"runs": runs}, text)

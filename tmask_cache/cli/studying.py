@@ -8,10 +8,10 @@ import typer
 import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import DryRun, Outcome, command
-from tmask_cache.cli.probing import Seeds, seed_list
+from tmask_cache.cli.sweeping import Seeds, Tensorboard, seed_list, show_summary
 from tmask_cache.commands.paper_settings import StudySettings
 from tmask_cache.parallel.cluster import Cluster
-from tmask_cache.settings import Compute
+from tmask_cache.settings import ALL_SPLITS, Compute
 
 if TYPE_CHECKING:
     from tmask_cache.commands.paper import Study
@@ -42,10 +42,9 @@ def report(workspace: str | None, runs: Runs = None, out: Out = None, overwrite:
 
 
 def _show_study(study: "Study") -> None:
-    from tmask_cache.cli.probing import show_sweep
-    from tmask_cache.sweep.job import Swept
+    from tmask_cache.sweep.summary import Summaries
 
-    show_sweep(Swept(study.runs, []))
+    show_summary(Summaries(study.runs))
     print(f"Report: {study.page}")
 
 
@@ -71,14 +70,22 @@ def paper(
     out: Out = None,
     overwrite: Overwrite = False,
     dry_run: DryRun = False,
+    tensorboard: Tensorboard = False,
 ) -> Outcome:
     """Run the T-Mask study: extract what it needs, train its pipelines and write the report."""
     study = tmask_cache.run_paper(
-        settings, workspace, compute, seeds=seed_list(seeds), dry_run=dry_run, out=out, overwrite=overwrite
+        settings,
+        workspace,
+        compute,
+        seeds=seed_list(seeds),
+        dry_run=dry_run,
+        out=out,
+        overwrite=overwrite,
+        tensorboard=tensorboard,
     )
 
     def plan() -> None:
-        at_most = "At most " if settings.all_splits else ""
+        at_most = "At most " if settings.splits == ALL_SPLITS else ""
         print(f"{at_most}{study.frames:,} frames to encode, {study.bytes / 1e9:,.2f} GB.")
         counts = Counter((run.settings["backbone"], run.status) for run in study.runs)
         show.table(["backbone", "status", "runs"], ([*key, count] for key, count in counts.items()), names=2)

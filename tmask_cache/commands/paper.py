@@ -21,6 +21,7 @@ from tmask_cache.sweep.pipeline import expand_pipelines
 from tmask_cache.system.files import PathLike
 from tmask_cache.system.progress import log
 from tmask_cache.system.records import result
+from tmask_cache.train.tensorboard import require_tensorboard
 from tmask_cache.workspace import Workspace
 
 
@@ -46,12 +47,14 @@ def run_paper(
     dry_run: bool = False,
     out: PathLike | None = None,
     overwrite: bool = False,
+    tensorboard: bool = False,
 ) -> Study:
     """Extract what the study needs, run its pipelines and write the report. Finished work is reused."""
     settings, workspace = settings or StudySettings(), Workspace(workspace)
     manifest = load_manifest(workspace)
-    task, first_split = manifest.resolve(settings.task, settings.split)
-    splits = manifest.splits(task) if settings.all_splits else [first_split]
+    task, splits = manifest.resolve_all(settings.task, settings.splits)
+    if tensorboard:
+        require_tensorboard()
     train_views = {split: training_views(manifest, task, split, settings.train_view) for split in splits}
     given = {name: value for name, value in settings.given().items() if name not in ("backbone", "layer")}
     training = ProbeSettings().changed(**(QUICK if settings.quick else {}))
@@ -97,11 +100,17 @@ def run_paper(
             else:
                 overrides = on_split.changed(cache=str(cache), layer=None)
                 swept = run_sweep(
-                    pipelines[backbone], workspace, compute, overrides=overrides, seeds=seeds, dry_run=dry_run
+                    pipelines[backbone],
+                    workspace,
+                    compute,
+                    overrides=overrides,
+                    seeds=seeds,
+                    dry_run=dry_run,
+                    tensorboard=tensorboard,
                 )
                 runs += swept.runs
         if baselines:
-            runs += baselines.run(on_split, done, compute, seeds)
+            runs += baselines.run(on_split, done, compute, seeds, tensorboard)
     frames_needed, size = (sum(getattr(part, name) for part in extracted) for name in ("frames_needed", "bytes_needed"))
     if dry_run:
         return Study(frames_needed, size, runs, None, [], baselines.cost if baselines else None)

@@ -56,7 +56,12 @@ class Baselines:
                 raise UserError(_for_paper(error, network.method)) from error
 
     def run(
-        self, on_split: ProbeSettings, done: list[Extracted], compute: Compute | None, seeds: Sequence[int]
+        self,
+        on_split: ProbeSettings,
+        done: list[Extracted],
+        compute: Compute | None,
+        seeds: Sequence[int],
+        tensorboard: bool,
     ) -> list[SweepRun]:
         """On one split, whose pixels are the last cache of each extraction in `done`."""
         cache = done[0].caches[-1]
@@ -65,7 +70,7 @@ class Baselines:
 
         def sweep(networks: list[FinetuneSettings]) -> list[SweepRun]:
             pipeline = {"grid": [network.given() for network in networks]}
-            how = {"overrides": overrides, "seeds": seeds, "dry_run": self._dry_run}
+            how = {"overrides": overrides, "seeds": seeds, "dry_run": self._dry_run, "tensorboard": tensorboard}
             return run_sweep(pipeline, self._workspace, compute, **how).runs  # type: ignore[arg-type]
 
         if not self._dry_run:

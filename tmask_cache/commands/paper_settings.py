@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError
-from tmask_cache.settings import Fit, Names, ProbeSettings, Sampling, Settings, Task
+from tmask_cache.settings import ALL_SPLITS, Fit, Names, ProbeSettings, Sampling, Settings, Split, Task
 
 BACKBONES = ("dinov2-base", "clip-vit-b16")
 PIPELINES = ("probes", "tau", "delta", "masking")
@@ -44,7 +44,7 @@ class StudySettings(Sampling, Task):
     weights: Names = Field(
         default=(), description="With --baselines: METHOD=FILE to start from; repeatable. i3d needs one."
     )
-    all_splits: bool = Field(default=False, description="Run every split of the task.")
+    all_splits: bool = Field(default=False, description="The same as --split all.")
     image_size: int = _as_in(Encoding, "image_size")
     fit: Fit = _as_in(Encoding, "fit")
     storage: Literal["uint8", "float16"] = _as_in(Encoding, "storage")
@@ -58,8 +58,12 @@ class StudySettings(Sampling, Task):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.all_splits and self.split is not None:
+        if self.all_splits and self.split not in (None, ALL_SPLITS):
             raise UserError(f"Both --all-splits and --split {self.split} are given. Give one of them.")
         if (self.method or self.weights) and not self.baselines:
             raise UserError("--method and --weights go with --baselines.")
         return self
+
+    @property
+    def splits(self) -> Split | None:
+        return ALL_SPLITS if self.all_splits else self.split

@@ -13,6 +13,16 @@ from tmask_cache.train.planner import Planner
 from tmask_cache.workspace import Workspace
 
 
+def refuse_idle_options(settings: ProbeSettings) -> None:
+    """A sweep drops these where they do not apply. For one probe they are a mistake."""
+    if settings.train_queries and not probe_class(settings.probe).attends_between_tokens:
+        raise UserError(
+            f"--train-queries is for step and self-attn. The {settings.probe} probe has no queries to sample."
+        )
+    if settings.mask_option and settings.mask == NO_MASK:
+        raise UserError("--mask-option is for a masking rule, and --mask is none. Leave out one of them.")
+
+
 def train_probe(
     settings: ProbeSettings | None = None,
     workspace: PathLike | None = None,
@@ -23,12 +33,7 @@ def train_probe(
     """Train one probe from the cache and score it. A finished run is reused, and an interrupted one resumes."""
     settings, compute = settings or ProbeSettings(), compute or Compute()
     kind = probe_class(settings.probe)
-    if settings.train_queries and not kind.attends_between_tokens:
-        raise UserError(
-            f"--train-queries is for step and self-attn. The {settings.probe} probe has no queries to sample."
-        )
-    if settings.mask_option and settings.mask == NO_MASK:
-        raise UserError("--mask-option is for a masking rule, and --mask is none. Leave out one of them.")
+    refuse_idle_options(settings)
     device = choose_device(compute.device)
     plan = Planner(Workspace(workspace), device).plan(settings)
     if not kind.reads_patches and settings.given().keys() & {"mask", "tau", "delta"} and settings.mask != NO_MASK:

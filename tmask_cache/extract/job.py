@@ -93,9 +93,7 @@ def extract_tokens(
     manifest = manifest or load_manifest(workspace)
     settings, workers = resolve_regions(manifest, settings), Workers(compute)
     device = workers.planning_device
-    clips = manifest.select(
-        *manifest.resolve(settings.task, settings.split), manifest.view_names(settings.view), settings.part
-    )
+    clips = _chosen_clips(manifest, settings)
     if not len(clips):
         raise UserError("No clip has the chosen view and part. `tmask-cache info` lists what there is.")
     targets, backbones = find_targets(workspace, settings, device)
@@ -241,6 +239,21 @@ def _prepare(
     if layout.claimed():
         with layout.lock():
             clear_dead_claims(layout)
+
+
+def _chosen_clips(manifest: Manifest, settings: ExtractSettings) -> pa.Table:
+    """A clip of several splits comes once: as a training clip if it ever is one, since those need the most frames."""
+    task, splits = manifest.resolve_all(settings.task, settings.split)
+    views = manifest.view_names(settings.view)
+    clips = pa.concat_tables(manifest.select(task, split, views, settings.part) for split in splits)
+    if len(splits) == 1:
+        return clips
+    order = pc.sort_indices(pc.not_equal(clips["part"], "train"))
+    spans = ["video", "view", "start_frame", "end_frame", "start_seconds", "end_seconds"]
+    firsts = (
+        clips.take(order).append_column("row", order).group_by(spans, use_threads=False).aggregate([("row", "first")])
+    )
+    return clips.take(firsts["row_first"].sort())
 
 
 def _downloaded_views(

@@ -10,10 +10,11 @@ from tmask_cache.errors import UserError
 from tmask_cache.finetune.plan import NetworkPlan
 from tmask_cache.parallel.worker import Worker
 from tmask_cache.parallel.workers import WorkerError, Workers, open_device
+from tmask_cache.runs.differences import captions
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import CHECKPOINT, PREDICTIONS, RECORD, Run, read_run
 from tmask_cache.runs.thresholds import Threshold
-from tmask_cache.system.progress import progress
+from tmask_cache.system.progress import log, progress
 from tmask_cache.system.tensors import read_note
 from tmask_cache.train.execution import execute, possible
 from tmask_cache.train.plan import Plan
@@ -28,11 +29,11 @@ _CHANGED = "The manifest, the cache or the probe's code has changed since the sw
 
 
 def execute_anywhere(
-    plans: Sequence[Plan], workspace: Workspace, workers: Workers, memory_gb: float | None
+    plans: Sequence[Plan], workspace: Workspace, workers: Workers, memory_gb: float | None, tensorboard: bool = False
 ) -> list[Run]:
     """A plan's base comes before it in `plans`."""
     if workers.in_this_process:
-        return execute(plans, workers.planning_device, memory_gb)
+        return execute(plans, workers.planning_device, memory_gb, tensorboard=tensorboard)
     if pending := [plan for plan in possible(plans) if not plan.finished()]:
         probes = [plan for plan in plans if isinstance(plan, ProbePlan)]
         given = {
@@ -40,6 +41,7 @@ def execute_anywhere(
             "plans": [describe(plan) for plan in plans],
             "thresholds": {p.threshold.name: p.threshold.model_dump(mode="json") for p in probes if p.threshold},
             "workers": workers.count(len(pending)),
+            "tensorboard": tensorboard,
         }
         folder, epochs = workers.job_folder(workspace, "sweep"), SavedEpochs(pending)
         with progress(f"Training {len(pending):,} runs on {workers}", epochs.left, "epochs") as advance:
@@ -56,11 +58,22 @@ class SavedEpochs:
         self._open = list(plans)
         self._epochs = {plan.folder: 0 for plan in plans}
         self._stamps: dict[Path, list[int]] = {}
+        self._named: set[Path] = set()
+        self._captions = captions({plan.folder: plan.identity for plan in plans})
         self._at_start = self._count()
         self.left = sum(plan.recipe.epochs for plan in plans) - self._at_start
 
     def gained(self) -> int:
-        return self._count() - self._at_start
+        """Also says which runs have moved on, since the workers' own notes go to their logs."""
+        before = [(plan, self._epochs[plan.folder]) for plan in self._open]
+        count = self._count()
+        for plan, was in before:
+            if (now := self._epochs[plan.folder]) == plan.recipe.epochs:
+                log.info(f"Finished {self._captions[plan.folder]}")
+            elif now > was and plan.folder not in self._named:
+                log.info(f"Training {self._captions[plan.folder]}")
+                self._named.add(plan.folder)
+        return count - self._at_start
 
     def _count(self) -> int:
         for plan in self._open:
@@ -124,8 +137,13 @@ def rebuild(plans: Sequence[dict[str, Any]], thresholds: dict[str, Any], planner
 
 
 def train_share(
-    worker: Worker, workspace: str, plans: list[dict[str, Any]], thresholds: dict[str, Any], workers: int
+    worker: Worker,
+    workspace: str,
+    plans: list[dict[str, Any]],
+    thresholds: dict[str, Any],
+    workers: int,
+    tensorboard: bool,
 ) -> dict[str, Any]:
     planner = Planner(Workspace(workspace), open_device(worker))
-    execute(rebuild(plans, thresholds, planner), planner.device, worker.memory_gb, worker.number, workers)
+    execute(rebuild(plans, thresholds, planner), planner.device, worker.memory_gb, worker.number, workers, tensorboard)
     return {}

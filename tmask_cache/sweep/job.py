@@ -1,7 +1,7 @@
 """`sweep`: all the runs of a pipeline."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from tmask_cache.runs.choice import choose_on_validation
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.metrics import Scores
 from tmask_cache.runs.predictions import Results
+from tmask_cache.runs.record import Run
 from tmask_cache.settings import Compute, ProbeSettings
 from tmask_cache.sweep.distribute import execute_anywhere
 from tmask_cache.sweep.pipeline import PipelineLike, read_pipelines
@@ -27,6 +28,7 @@ from tmask_cache.train.execution import possible
 from tmask_cache.train.plan import Plan
 from tmask_cache.train.planner import Planner
 from tmask_cache.train.probe_plan import ProbePlan
+from tmask_cache.train.tensorboard import open_boards
 from tmask_cache.train.thresholds import survey
 from tmask_cache.transdarc.plan import CalibrationPlan
 from tmask_cache.transdarc.probe_base import ProbeBase
@@ -88,6 +90,7 @@ def run_sweep(
     overrides: ProbeSettings | None = None,
     seeds: Sequence[int] = (),
     dry_run: bool = False,
+    tensorboard: bool = False,
 ) -> Swept:
     """Train and score every run of one or more pipelines. What `overrides` gives replaces the pipelines' values."""
     compute, pipelines = compute or Compute(), read_pipelines(pipeline)
@@ -120,19 +123,25 @@ def run_sweep(
         raise NotExtracted("\n".join(missing))
 
     log.info(f"{len(plans):,} runs, of which {len(reused):,} are finished.")
-    runs = execute_anywhere(ordered, planner.workspace, workers, compute.memory_gb)
+    if tensorboard:
+        open_boards(ordered)
+    runs = execute_anywhere(ordered, planner.workspace, workers, compute.memory_gb, tensorboard)
     if impossible := len(ordered) - len(possible(ordered)):
         log.info(f"{impossible:,} calibrations are left out, because their probes diverged.")
     if any(read.survey for read in pipelines):
         for probe in {p.threshold.name: p for p in ordered if isinstance(p, ProbePlan) and p.threshold}.values():
             if probe.threshold and not probe.threshold.convergence:
                 survey(probe.data.whole, probe.threshold).write(probe.threshold.path(planner.workspace))
+    return Swept(as_listed(runs, reused), [])
+
+
+def as_listed(runs: Sequence[Run], reused: Container[Path] = ()) -> list[SweepRun]:
     chosen = {run.folder for run in choose_on_validation(runs, across_layers=True)}
     listed = []
     for run in runs:
         status: Any = "reused" if run.folder in reused and run.status == "done" else run.status
         listed.append(SweepRun(run.settings, status, run.folder, run.folder in chosen, run.validation, run.test))
-    return Swept(listed, [])
+    return listed
 
 
 def _with_fitting_options(runs: list[ProbeSettings]) -> list[ProbeSettings]:

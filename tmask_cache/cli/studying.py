@@ -50,7 +50,7 @@ def _show_study(study: "Study") -> None:
 
 def _show_cost(cost: "Cost") -> None:
     def amounts(flops: float | None) -> list[str]:
-        return ["?", "?"] if flops is None else [f"{flops / 1e15:,.3g}", f"{flops / _GPU_FLOPS / 3600:,.1f}"]
+        return ["?", "?"] if flops is None else [f"{flops / 1e15:,.3g}", f"{flops / _GPU_FLOPS / 3600:,.2f}"]
 
     print(f"Of that, the pixel cache takes up to {cost.pixel_bytes / 1e9:,.2f} GB. The networks still to train:")
     rows = [[one.method, one.backbone, one.runs, *amounts(one.flops)] for one in cost.networks]

@@ -42,7 +42,7 @@ class Cost:
 
 
 class Baselines:
-    """Making one checks every network's weights, before the hours of extraction. A dry run only says what is amiss."""
+    """Making one checks every network's weights, before the hours of extraction. A dry run does not."""
 
     def __init__(self, settings: StudySettings, encoding: ExtractSettings, workspace: Workspace, dry_run: bool) -> None:
         (self._pixels,), _ = find_targets(workspace, encoding.changed(backbone=PIXELS, layer=None), torch.device("cpu"))
@@ -81,8 +81,10 @@ class Baselines:
         for network, costs in zip(self._networks, self._costs, strict=True):
             planned = [network.changed(**shared, seed=seed).as_planned().recorded() for seed in seeds or [0]]
             runs = [SweepRun(settings, "needs extraction" if lacking else "to train") for settings in planned]
+            # Naming a run takes its starting weights, and they need no download only to learn that there is none.
+            begun = not lacking and any(self._workspace.runs.glob(f"{network.method}-*"))
             try:
-                runs = runs if lacking else sweep([network])
+                runs = sweep([network]) if begun else runs
             except UserError as error:
                 log.info(_for_paper(error, network.method))
             costs += [self._flops(network, on_split)] * sum(run.status != "reused" for run in runs)

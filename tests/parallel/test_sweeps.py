@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import tmask_cache as tc
 from tests.parallel.checks import assert_same_runs, sweep
+from tests.train.boards import recorded, shown
 from tmask_cache.sweep.distribute import SavedEpochs, describe, rebuild
 from tmask_cache.train.execution import execute, share_out
 from tmask_cache.train.learner import Learner
@@ -33,6 +34,15 @@ def test_any_workers_give_the_same_runs(world, tmp_path, local_slurm):
         assert_same_runs(sweep(copy, cluster), expected)
         assert {run.status for run in sweep(copy, cluster)} == {"reused"}
         assert len(list(copy.workspace.glob("jobs/*"))) == 1
+
+
+def test_workers_draw_the_same_shots_write_curves_and_are_followed_by_name(world, caplog):
+    grid = {"base": {"probe": "linear", "epochs": 3, "shots": 2}, "grid": {"seed": [0, 1]}}
+    with caplog.at_level("INFO"):
+        runs = tc.run_sweep(grid, world.workspace, tc.Cluster(devices="cpu,cpu"), tensorboard=True).runs
+    for seed, run in enumerate(runs):
+        assert shown(run.folder) == recorded(run) and tc.load_run(run).class_counts == [2, 2, 2]
+        assert f"Finished {run.name} (seed {seed})" in caplog.text
 
 
 @pytest.mark.gpu

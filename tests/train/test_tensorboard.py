@@ -1,25 +1,14 @@
 import sys
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tmask_cache as tc
+from tests.train.boards import recorded, shown
 from tmask_cache.train import trainer
 from tmask_cache.train.learner import Learner
 
 CPU = tc.Compute(device="cpu")
 SETTINGS = tc.ProbeSettings(probe="linear", epochs=5)
-
-
-def shown(folder):
-    """As TensorBoard reads it, and without its repair of steps that were written twice."""
-    events = EventAccumulator(str(folder / "tensorboard"), purge_orphaned_data=False).Reload()
-    return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
-
-
-def recorded(run):
-    curve = tc.load_run(run).curve()
-    return {name: [(e["epoch"], pytest.approx(e[name])) for e in curve] for name in curve[0] if name != "epoch"}
 
 
 def test_curves_come_epoch_by_epoch_and_a_resumed_run_has_each_once(world, monkeypatch):

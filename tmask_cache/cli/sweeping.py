@@ -56,6 +56,8 @@ def show_summary(summaries: "Summaries") -> None:
         print(f"Balanced accuracy{deviation} (95% interval). {caution(intervals)}".rstrip())
     if any(not row.runs and row.statuses.keys() & {"done", "reused"} for row in methods):
         print("Where a method has no scores, there are no validation clips to choose its values by.")
+    if lacking := summaries.lacking_classes:
+        print(f"Training on {some(lacking, separator=' or ')} lacks a class, whose test clips count as errors.")
     if not all(all(row.above_guessing.values()) for row in (*tried, *methods)):
         print("? marks a score that is not above guessing (one-sided test at 5%).")
 

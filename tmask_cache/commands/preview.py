@@ -12,6 +12,7 @@ from matplotlib.patches import Rectangle
 from tmask_cache.cache.regions import Region
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError, some
+from tmask_cache.extract.job import chosen_clips
 from tmask_cache.extract.ranges import apply_ranges
 from tmask_cache.extract.regions import apply_regions, resolve_regions
 from tmask_cache.extract.settings import ExtractSettings
@@ -61,9 +62,7 @@ def preview_views(
     views = manifest.view_names(settings.view)
     if len(views) > _MOST_VIEWS:
         raise UserError(f"A preview shows up to {_MOST_VIEWS} views, and there are {len(views):,}. Choose with --view.")
-    clips = manifest.select(*manifest.resolve(settings.task, settings.split), views, settings.part)
-    if not len(clips):
-        raise UserError("No clip has the chosen view and part. `tmask-cache info` lists what there is.")
+    clips = chosen_clips(manifest, settings)
     chosen = {view: _examples(manifest, clips.filter(pc.equal(clips["view"], view))) for view in views}
     found = {view: _pictures(workspace, manifest, examples, encoding) for view, examples in chosen.items()}
     shown, skipped = {view: one for view, one in found.items() if one}, [view for view in found if not found[view]]

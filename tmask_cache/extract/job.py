@@ -93,9 +93,7 @@ def extract_tokens(
     manifest = manifest or load_manifest(workspace)
     settings, workers = resolve_regions(manifest, settings), Workers(compute)
     device = workers.planning_device
-    clips = _chosen_clips(manifest, settings)
-    if not len(clips):
-        raise UserError("No clip has the chosen view and part. `tmask-cache info` lists what there is.")
+    clips = chosen_clips(manifest, settings)
     targets, backbones = find_targets(workspace, settings, device)
     caches = [TokenCache(target.layout.path) if target.layout.path.exists() else None for target in targets]
     existing = [cache for cache in caches if cache]
@@ -241,11 +239,13 @@ def _prepare(
             clear_dead_claims(layout)
 
 
-def _chosen_clips(manifest: Manifest, settings: ExtractSettings) -> pa.Table:
+def chosen_clips(manifest: Manifest, settings: ExtractSettings) -> pa.Table:
     """A clip of several splits comes once: as a training clip if it ever is one, since those need the most frames."""
     task, splits = manifest.resolve_all(settings.task, settings.split)
     views = manifest.view_names(settings.view)
     clips = pa.concat_tables(manifest.select(task, split, views, settings.part) for split in splits)
+    if not len(clips):
+        raise UserError("No clip has the chosen view and part. `tmask-cache info` lists what there is.")
     if len(splits) == 1:
         return clips
     order = pc.sort_indices(pc.not_equal(clips["part"], "train"))

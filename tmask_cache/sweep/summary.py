@@ -48,6 +48,12 @@ class Summaries:
         }
         self._leads = {folder: leads_over_guessing(run) for folder, run in self._runs.items()}
 
+    @property
+    def lacking_classes(self) -> list[str]:
+        """The training views of the runs that were tested on a class which they never saw."""
+        tested = ((run.identity.train_view, run.test.views.values()) for run in self._runs.values() if run.test)
+        return sorted({",".join(views) for views, scores in tested if any(one.unknown_labels for one in scores)})
+
     def above_guessing(self, one: SweepRun) -> dict[str, bool]:
         return {scope: lead > 0 for scope, lead in self._leads.get(one.run, {}).items()}
 

@@ -86,7 +86,7 @@ def current_threshold(data: CachedClips, save: bool = True) -> Threshold:
     """The latest threshold that was fitted on these clips in this cache; else one is fitted now."""
     if latest := latest_threshold(data.workspace, data.cache.identity.fingerprint, data.threshold_digest):
         return latest
-    log.info("No threshold matches this cache, sampling, split and training view. Fitting one.")
+    log.info(f"Fitting a threshold for {', '.join(data.train_views)} in split {data.split} of {data.cache.path.name}.")
     threshold = fit(data, ThresholdSettings())
     if save:
         threshold.write(threshold.path(data.workspace))

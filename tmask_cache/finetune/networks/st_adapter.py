@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tmask_cache.finetune.networks.adapted import OVER_TIME, Adapted, ConvolutionAdapter
 from tmask_cache.finetune.networks.base import DROPOUT, Start, linear_head
 
-_DINOV2_RATES = {"down": 0.1, "up": 0.1, "mix": 3.0}
+_DINOV2_RATES = {"down": 0.1, "up": 0.1, "mix": 50.0}
 
 
 class StAdapter(Adapted):

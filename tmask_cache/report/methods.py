@@ -20,7 +20,7 @@ K = TypeVar("K", bound=Hashable)
 NO_MASK, T_MASK, CONTROL = "none", "tmask", "random"
 _MASKS = {NO_MASK: "no mask", T_MASK: "T-Mask", CONTROL: "random mask"}
 _PROBES = {"linear": "Linear", "attn": "Attention", "self-attn": "Self-attention", "step": "STEP", "tempo": "Tempo"}
-_TITLES = _PROBES | {name: method.title for name, method in METHODS.items()}
+_TITLES = _PROBES | {name: method.title for name, method in METHODS.items()} | {"zero-shot": "Zero-shot"}
 _SETUP = ("sampling", "frames", "fps", "epochs", "batch_size", "balance", "augment", "flip", "min_frames")
 _ENCODING = {"image_size": "{} px", "fit": "fit {}", "precision": "encoded in {}", "storage": "stored as {}"}
 COMPONENTS = {
@@ -195,9 +195,10 @@ def _setup_facts(runs: list[Run], methods: list[list[Run]], layers: dict[str, in
         facts |= {"cache": f"cache {str(run.cache_fingerprint)[:8]}"} if len(alike) > 1 else {}
         for name in _SETUP:
             value, idle = getattr(run.identity, name), name == "fps" and run.identity.sampling == "spread"
-            if not idle and any(getattr(other.identity, name) != value for other in probes):
+            having = [other for other in probes if name in other.settings]  # Zero-shot has no schedule.
+            if not idle and name in run.settings and any(getattr(other.identity, name) != value for other in having):
                 facts[name] = f"{name.replace('_', ' ')} {listed(value)}"
-    facts |= {"kind": run.kind} if run.kind in ("calibrated", "adapted") else {}
+    facts |= {"kind": run.kind} if run.kind in ("calibrated", "adapted", "zero-shot") else {}
     return facts | ({"splits": f"splits {splits_of(runs)}"} if len(set(map(splits_of, methods))) > 1 else {})
 
 

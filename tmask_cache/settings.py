@@ -160,7 +160,7 @@ class ProbeSettings(DataSettings):
 
     probe: Code = Field(
         default="step",
-        examples=["linear", "attn", "self-attn", "step", "tempo"],
+        examples=["linear", "attn", "self-attn", "step", "tempo", "flow"],
         description="A built-in probe, or module:Class for your own.",
     )
     probe_option: Options = Field(default={}, description="An argument of your probe's class; repeatable.")

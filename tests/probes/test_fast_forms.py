@@ -15,6 +15,7 @@ from tmask_cache.probes.catalogue import build_probe
 FORMS = {
     "attn": ("attn", textbook.textbook_attn, lambda probe, clips: probe.embed(clips)),
     "tempo": ("tempo", textbook.textbook_tempo, lambda probe, clips: probe.embed(clips)),
+    "flow": ("flow", textbook.textbook_flow, lambda probe, clips: probe.embed(clips)),
     "step, pooling first": ("step", textbook.textbook_step, lambda probe, clips: probe.embed_pooling_first(clips)),
     "step, fused": ("step", textbook.textbook_step, lambda probe, clips: probe.embed_fused(clips)),
     "self-attn, dropping": ("self-attn", textbook.textbook_self_attn, lambda p, clips: p.embed_block(clips, True)),
@@ -48,7 +49,7 @@ def test_a_wholly_static_clip_gives_finite_values(form):
     assert all(value.isfinite().all() for value in logits_and_gradients(probe, probe.classifier(fast(probe, clips))))
 
 
-@pytest.mark.parametrize("form", list(FORMS)[2:])
+@pytest.mark.parametrize("form", list(FORMS)[3:])
 def test_sampled_queries_average_to_the_exact_embedding(form):
     name, _, fast = FORMS[form]
     probe, (tokens, keep) = trained_looking(name), batch(True)
@@ -107,7 +108,7 @@ def test_blocked_attention_does_not_depend_on_the_blocks(heads, queries, keys, b
         )
 
 
-@pytest.mark.parametrize("form", list(FORMS)[2:])
+@pytest.mark.parametrize("form", list(FORMS)[3:])
 def test_a_mask_may_keep_any_tokens(form, monkeypatch):
     monkeypatch.setattr(self_attention, "_MLP_ROWS_ON_CPU", 40)
     name, plain, fast = FORMS[form]

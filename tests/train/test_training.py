@@ -22,6 +22,7 @@ TEXTBOOK = {
     "self-attn": textbook.textbook_self_attn,
     "step": textbook.textbook_step,
     "tempo": textbook.textbook_tempo,
+    "flow": textbook.textbook_flow,
 }
 
 

@@ -15,6 +15,7 @@ from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.store import RowStore
 from tmask_cache.data.windows import Batch, Windows, window_seeds
 from tmask_cache.probes.base import inverse_norm
+from tmask_cache.probes.motion import describe_motion, motion_widths
 from tmask_cache.system.hardware import to_device, usable_from_threads
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.prefetch import prefetched
@@ -24,6 +25,10 @@ FETCHES_AHEAD = 2
 # A CPU works on what fits in its cache. On a GPU this bounds the float32 copies.
 MEASURED_AT_ONCE = {True: 2**21, False: 2**24}
 _MEANS_AT_ONCE = 256
+_MEASURES = {"distances": token_distances, "inverse_norm": inverse_norm, "motion": describe_motion}
+# The frames of a window that each measure is kept under. A window's first frame has no distance, and any other's
+# predecessor is the same in every window. Motion is of the whole window.
+_KEPT_UNDER = {"distances": slice(1, None), "inverse_norm": slice(None), "motion": slice(1)}
 
 Rows = dict[str, Tensor]
 """Frames as a cache stores them, by array."""
@@ -34,19 +39,19 @@ class Needs:
     patches: bool = False
     distances: bool = False
     inverse_norm: bool = False
+    motion: bool = False
 
 
 def measure_tokens(stored: Rows, needs: Needs) -> dict[str, Tensor]:
-    """Distances and inverse norms of [clips, frames, patches, dim], from float32 tokens whatever the precision."""
+    """What is needed of [clips, frames, patches, dim], from float32 tokens whatever the precision."""
     codes, scale = stored["tokens"], stored.get("scale")
     at_once = max(1, MEASURED_AT_ONCE[codes.is_cpu] // codes[0].numel())
-    measures = {"distances": token_distances, "inverse_norm": inverse_norm}
-    found: dict[str, list[Tensor]] = {name: [] for name in measures if getattr(needs, name)}
+    found: dict[str, list[Tensor]] = {name: [] for name in _MEASURES if getattr(needs, name)}
     for start in range(0, len(codes) if found else 0, at_once):
         piece = slice(start, start + at_once)
         tokens = dequantise(codes[piece], None if scale is None else scale[piece])
         for name, pieces in found.items():
-            pieces.append(measures[name](tokens))
+            pieces.append(_MEASURES[name](tokens))
     return {name: torch.cat(pieces) for name, pieces in found.items()}
 
 
@@ -118,12 +123,12 @@ class MeanBatches(ClipSource):
 
 
 class _Memo:
-    """A value for each patch, by pool position, kept from its first use. This costs about 1% of the tokens' memory."""
+    """Some values for each pool position, kept from their first use. They take far less memory than the tokens."""
 
-    def __init__(self, positions: int, patches: int, budget: Budget | None) -> None:
-        size = 4 * positions * patches
+    def __init__(self, positions: int, width: int, budget: Budget | None) -> None:
+        size = 4 * positions * width
         device = budget.take(size) if budget and size <= budget.on_device // 4 else None
-        self._values = None if device is None else torch.empty((positions, patches), device=device)
+        self._values = None if device is None else torch.empty((positions, width), device=device)
         self._known = np.zeros(positions, bool)
 
     def lacks(self, positions: np.ndarray) -> np.ndarray:
@@ -155,8 +160,8 @@ class TokenBatches(ClipSource):
     ) -> None:
         super().__init__(clips, device)
         self._needs, patches = needs, cache.identity.patches
-        measures = [name for name in ("distances", "inverse_norm") if getattr(needs, name)]
-        self._memos = {name: _Memo(len(self._rows), patches, budget) for name in measures}
+        widths = dict.fromkeys(_MEASURES, patches) | {"motion": sum(motion_widths(clips.pools.window))}
+        self._memos = {name: _Memo(len(self._rows), widths[name], budget) for name in widths if getattr(needs, name)}
         self._store = RowStore(cache, ["tokens", "scale"], self._rows, device, budget)
         self._buffer = torch.empty((0, clips.pools.window, patches, cache.identity.dim), dtype=dtype, device=device)
         self.place = self._store.place
@@ -194,8 +199,7 @@ class TokenBatches(ClipSource):
             stored = stored or self._store.fetch(self._rows[positions])
             dequantise(stored["tokens"], stored.get("scale"), tokens)
 
-        # A window's first frame has no distance. Any other's predecessor is the same in every window.
-        places = {name: positions[:, 1:] if name == "distances" else positions for name in self._memos}
+        places = {name: positions[:, _KEPT_UNDER[name]] for name in self._memos}
         fresh = np.zeros(len(windows), bool)
         for name, memo in self._memos.items():
             fresh |= memo.lacks(places[name])

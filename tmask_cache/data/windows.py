@@ -39,6 +39,7 @@ class Batch:
     tokens: Tensor
     distances: Tensor | None = None
     inverse_norm: Tensor | None = None
+    motion: Tensor | None = None
 
 
 class Source(Protocol):

@@ -63,7 +63,7 @@ def read_pairs(path: Path, manifest: Manifest, root: Path | None, columns: Colum
 
 def _offset_header(sheet: Sheet, columns: Columns, typed: Mapping[str, str]) -> str | None:
     """An offset that went unread would pair the wrong moments, so a column that may be one is never passed over."""
-    if isinstance(given := columns.get("offset"), str):
+    for given in (header for name, header in column_pairs(columns) if name == "offset"):
         if not (found := sheet.find(given)):
             problem = lacks_columns(sheet.header_row, sheet.columns, [given])
             raise UserError(f"{problem} Correct {column_option('offset', given)}.")

@@ -45,6 +45,8 @@ class Clips:
     """For a probe that draws random numbers, as dropout does."""
     scratch: bool = False
     """Whether the probe may hold its `scratch_bytes`. Each pass's backward pass then comes before the next pass."""
+    motion: Tensor | None = None
+    """`probes.motion.describe_motion(tokens)`, where the caller has it already."""
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -70,6 +72,7 @@ class Probe(nn.Module):
     attends_between_tokens: ClassVar[bool] = False
     """Such a probe costs the square of the token count: it runs on a few clips at a time and can sample queries."""
     uses_inverse_norm: ClassVar[bool] = False
+    uses_motion: ClassVar[bool] = False
     own_tokens: ClassVar[int] = 0
     """Learned tokens after the patches, which can be sampled as queries too."""
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tmask_cache.errors import UserError
 from tmask_cache.probes.attentive import AttentiveProbe
 from tmask_cache.probes.base import Clips, Probe, Shape
+from tmask_cache.probes.flow import FlowProbe
 from tmask_cache.probes.linear import LinearProbe
 from tmask_cache.probes.self_attention import SelfAttentionProbe
 from tmask_cache.probes.step import StepProbe
@@ -22,6 +23,7 @@ BUILT_IN: dict[str, type[Probe]] = {
     "self-attn": SelfAttentionProbe,
     "step": StepProbe,
     "tempo": TempoProbe,
+    "flow": FlowProbe,
 }
 
 

@@ -70,6 +70,7 @@ def needs_of(models: Sequence[Model]) -> Needs:
         patches=any(model.probe.reads_patches for model in models),
         distances=any(model.mask for model in models),
         inverse_norm=any(model.built_in and model.probe.uses_inverse_norm for model in models),
+        motion=any(model.built_in and model.probe.uses_motion for model in models),
     )
 
 
@@ -91,9 +92,10 @@ class Single:
         """
         (model,), tokens = self.models, batch.tokens
         count, queries = tokens.shape[1:-1].numel(), model.train_queries if training else None
-        # Other code may change the tokens, and their norms would then be wrong.
-        norms = batch.inverse_norm if model.built_in else None
-        clips = Clips(tokens, None if keep is None else keep[0], None, norms, scratch=self._scratch and training)
+        # Other code may change the tokens, and what was measured on them would then be wrong.
+        clips = Clips(tokens, None if keep is None else keep[0], scratch=self._scratch and training)
+        if model.built_in:
+            clips = replace(clips, inverse_norm=batch.inverse_norm, motion=batch.motion)
         if queries and queries < count + model.probe.own_tokens:
             # Inverted seeds, so that the queries are independent of a random mask.
             noise = seeded_noise(~to_device(batch.seeds, tokens.device), count + model.probe.own_tokens)
@@ -167,7 +169,8 @@ class Stack:
 
     def passes(self, batch: Batch, keep: Tensor | None, training: bool) -> Iterator[tuple[slice, Tensor]]:
         assert isinstance(self._probe, StackableProbe)
-        embeddings = self._probe.embed_stack(self.weights, Clips(batch.tokens, inverse_norm=batch.inverse_norm), keep)
+        clips = Clips(batch.tokens, inverse_norm=batch.inverse_norm, motion=batch.motion)
+        embeddings = self._probe.embed_stack(self.weights, clips, keep)
         if not training:
             yield slice(None), embeddings
             return

@@ -1,0 +1,36 @@
+"""flow: tempo's embedding, and beside it a description of the motion that does not depend on appearance."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from tmask_cache.errors import UserError
+from tmask_cache.probes.base import Clips, Shape
+from tmask_cache.probes.motion import describe_motion, motion_widths
+from tmask_cache.probes.tempo import TempoProbe
+
+GAINS = (1.5, 2.25, 2.25)
+"""The RMS of each part, where tempo's have 1. They have fewer entries, and would else have less say."""
+# Added to each part's mean square, so that a still clip's noise is not blown up.
+MOTION_FLOOR = 1e-4
+
+
+class FlowProbe(TempoProbe):
+    uses_motion = True
+
+    def __init__(self, shape: Shape) -> None:
+        if shape.frames < 2:
+            raise UserError("The probe flow compares time steps, and this cache gives it one. Use more --frames.")
+        super().__init__(shape)
+        self._widths = motion_widths(shape.frames)
+        self.classifier = nn.Linear(self.classifier.in_features + sum(self._widths), shape.classes)
+        nn.init.zeros_(self.classifier.weight)
+
+    def embed_stack(self, weights: Mapping[str, Tensor], clips: Clips, keep: Tensor | None) -> Tensor:
+        learned = super().embed_stack(weights, clips, keep)
+        motion = describe_motion(clips.tokens.detach()) if clips.motion is None else clips.motion
+        parts = zip(GAINS, (motion[:, 0] / self.token_rms).split(self._widths, dim=1), strict=True)
+        fixed = torch.cat([gain * F.rms_norm(part, part.shape[1:], eps=MOTION_FLOOR) for gain, part in parts], dim=1)
+        return torch.cat([learned, fixed.expand(learned.shape[0], -1, -1)], dim=2)

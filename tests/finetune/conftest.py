@@ -9,7 +9,7 @@ from tests import worlds
 def _with_pixels(tmp_path_factory):
     root = tmp_path_factory.mktemp("pixels")
     world = worlds.make_world(root / "world", str(worlds.tiny_backbone(root / "tiny", blocks=2)))
-    world.extract(backbone=(world.backbone, "pixels"), image_size=28)
+    world.extract(backbone=(world.backbone, "pixels"))
     return world
 
 

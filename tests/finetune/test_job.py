@@ -107,7 +107,7 @@ def test_without_pixels_the_command_that_is_suggested_makes_them(world):
         (["--probe", "step"], "--probe does not apply"),
         (["--augment", 2], "--crop and --brightness"),
         (["--layer", 2], "--layer does not apply"),
-        (["--image-size", 56], "extract --backbone pixels --image-size 56"),
+        (["--image-size", 28], "extract --backbone pixels --image-size 28"),
         (["--frames", 8], "--frames 8"),
     ],
 )

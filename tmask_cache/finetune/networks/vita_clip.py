@@ -80,6 +80,8 @@ class VitaClip(Adapted):
         return attention + mlp + further, attention + mlp + further, (4 + 2 * itemsize) * dim + further
 
     def fixed_bytes(self, dtype: torch.dtype) -> int:
+        if not isinstance(self.classifier, PromptedNames):  # TransDARC's head has taken its place.
+            return super().fixed_bytes(dtype)
         text = self.classifier.text
         activations = text.start.shape[:2].numel() * sum(sum(b.token_bytes(dtype.itemsize)) for b in text.blocks)
         return super().fixed_bytes(dtype) + activations

@@ -8,8 +8,9 @@ from tmask_cache.cache.reader import TokenCache
 from tmask_cache.data.clip_set import locate_clips
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import SCHEMA, Manifest
-from tmask_cache.report.methods import codes, grouped
+from tmask_cache.report.methods import grouped
 from tmask_cache.report.strips import Strip, load_strips, save_strips
+from tmask_cache.runs.code import Code
 from tmask_cache.runs.record import Run
 from tmask_cache.runs.scores import part_of
 from tmask_cache.settings import Sampling
@@ -67,7 +68,7 @@ def _strip(manifest: Manifest, cache: TokenCache, run: Run, clip: dict) -> Strip
     if video is None or identify(name, path, video).content != video.content:
         raise UserError(f"{path} is not the video that was encoded.")
     s = run.identity
-    if (rule_code(s.mask) or "") != codes(run)[1]:
+    if rule_code(s.mask) != Code.read(run.code).mask:
         raise UserError(f"The code of the mask {s.mask} has changed since {run.name} was trained.")
     clips, _ = locate_clips(pa.Table.from_pylist([clip], SCHEMA), cache, Sampling(**s.given(Sampling)))
     steps = clips.pools.sources[clips.pools.test_windows()[0, 1] :][: clips.pools.window]

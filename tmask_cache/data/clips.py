@@ -27,7 +27,13 @@ from tmask_cache.workspace import Workspace
 
 
 class Replaced(NotExtracted):
-    """A video is no longer the one whose tokens the cache holds."""
+    """A video is no longer the one whose tokens the cache holds. The arguments are the cause and the command."""
+
+    def __str__(self) -> str:
+        return self.with_command(self.args[1])
+
+    def with_command(self, command: str) -> str:
+        return f"{self.args[0]} {command}."
 
 
 @dataclass(frozen=True)
@@ -196,9 +202,9 @@ class CachedClips(Selection):
         command = f"`{self.extract_command(distinct(clips.table['view']))} --part {part}`"
         check = SourceCheck.shared(self.workspace, self.manifest)
         if names := check.replaced(list(videos.values()), overview=self._quiet):
-            raise Replaced(f"{self.manifest.path(names[0])} has been replaced since it was encoded. Run {command}.")
-        if fault := rate_fault(self.workspace, self.manifest, clips.table, videos, command):
-            raise Replaced(fault)
+            raise Replaced(f"{self.manifest.path(names[0])} has been replaced since it was encoded. Run", command)
+        if fault := rate_fault(self.workspace, self.manifest, clips.table, videos):
+            raise Replaced(fault, command)
 
     @staticmethod
     def _refuse_leaks(first: ClipSet, second: ClipSet) -> None:

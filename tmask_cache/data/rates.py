@@ -14,10 +14,8 @@ from tmask_cache.workspace import Workspace
 _EDGES = ("start", "end")
 
 
-def rate_fault(
-    workspace: Workspace, manifest: Manifest, clips: pa.Table, videos: Mapping[str, Video], extract: str
-) -> str | None:
-    """Why these videos' frame times must not be used for these clips, with the remedy, which ends in `extract`."""
+def rate_fault(workspace: Workspace, manifest: Manifest, clips: pa.Table, videos: Mapping[str, Video]) -> str | None:
+    """Why these videos' frame times must not be used for these clips, with a remedy that the caller's command ends."""
     unrated = {name: video for name, video in videos.items() if video.outside_fps}
     if unrated and manifest.video_fps is None:
         timed = clips.filter(pc.or_(*(pc.greater(clips[f"{edge}_seconds"].fill_null(0), 0) for edge in _EDGES)))
@@ -26,13 +24,13 @@ def rate_fault(
             command = command_line("import", *words, workspace=workspace.root, video_fps="RATE")
             return (
                 f"No frame rate is stated by {some(names, 3)}, so the clips' seconds cannot be turned into frames. "
-                f"Give the rate: `{command}`, then run {extract}."
+                f"Give the rate: `{command}`, then run"
             )
     for name, video in unrated.items():
         wanted = manifest.video_fps or (video.reading.nominal_fps if video.reading else video.outside_fps)
         if video.outside_fps != wanted:
             return (
                 f"{manifest.path(name)} was extracted at {video.outside_fps:g} frames a second, and --video-fps is now "
-                f"{manifest.video_fps or 'unset'}. With that video at hand, run {extract}."
+                f"{manifest.video_fps or 'unset'}. With that video at hand, run"
             )
     return None

@@ -107,8 +107,8 @@ def extract_tokens(
     videos, unreadable, estimated = (
         estimate_all(clips, paths, known, fps) if dry_run else (*identify_all(paths, known, fps), 0)
     )
-    if fault := rate_fault(workspace, manifest, clips, videos, "this command again"):
-        raise UserError(fault)
+    if fault := rate_fault(workspace, manifest, clips, videos):
+        raise UserError(f"{fault} this command again.")
     ranged = apply_ranges(workspace, manifest, videos, known, existing)
     ranged = replace(ranged, videos=apply_regions(manifest, ranged.videos, targets[0].layout.identity.encoding.regions))
     videos, unreadable = {name: ranged.videos[name] for name in videos}, unreadable | ranged.unreadable

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, get_args
 from tmask_cache.cache.identity import Identity
 from tmask_cache.finetune.networks.methods import METHODS
 from tmask_cache.runs.choice import choose_on_validation
+from tmask_cache.runs.code import Code
 from tmask_cache.runs.identity import PREFIX, TUNED, Kind, RunIdentity
 from tmask_cache.runs.record import Run
 from tmask_cache.system.files import digest
@@ -60,9 +61,9 @@ class Method:
         return self.identity.mask != NO_MASK
 
     @property
-    def family(self) -> tuple[str, str]:
+    def family(self) -> tuple[str, str | None]:
         """Equal for methods that differ in their mask alone."""
-        return method_key(self.first, "mask", "mask_option"), codes(self.first)[0]
+        return method_key(self.first, "mask", "mask_option"), Code.read(self.first.code).probe
 
     @property
     def title(self) -> str:
@@ -118,11 +119,6 @@ def alike(items: Iterable[T], run_of: Callable[[T], Run], *without: str) -> list
 
 def at_any_layer(run: Run) -> str | None:
     return Identity(**run.cache_identity).at_any_layer if run.cache_identity else None
-
-
-def codes(run: Run) -> tuple[str, ...]:
-    """What stands for the code of the probe, and for that of the mask."""
-    return (run.code or "").partition(", mask ")[::2]
 
 
 def mask_name(identity: RunIdentity) -> str:

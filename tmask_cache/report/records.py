@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from tmask_cache.errors import UserError
+from tmask_cache.manifest.clips import Manifest
 from tmask_cache.report.methods import at_any_layer, grouped, method_key
-from tmask_cache.report.suggestions import extraction, in_workspace, suggested
+from tmask_cache.report.suggestions import cache_of, in_workspace, suggested
 from tmask_cache.runs.current import Present
+from tmask_cache.runs.options import extract_commands
 from tmask_cache.runs.record import PREDICTIONS, RECORD, Run, read_run
 from tmask_cache.system.files import digest
 from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
@@ -34,7 +36,7 @@ def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
     return sorted(runs, key=lambda run: run.finished, reverse=True), unused
 
 
-def comparable(runs: Sequence[Run], workspace: Workspace) -> tuple[list[Run], dict[str, str]]:
+def comparable(runs: Sequence[Run], workspace: Workspace, manifest: Manifest) -> tuple[list[Run], dict[str, str]]:
     """The runs that may be averaged, and why the others may not. Diverged runs are in both, as they rule values out."""
     firsts: dict[str, Run] = {}
     kept, unused = [], {}
@@ -59,7 +61,8 @@ def comparable(runs: Sequence[Run], workspace: Workspace) -> tuple[list[Run], di
         if run.status == "diverged":
             unused[run.name] = "Diverged. Its values of the tuned settings are not chosen for any seed."
         elif run.test is None:
-            unused[run.name] = f"Not scored on test clips. Run {extraction(workspace, run)}. {remedy}"
+            extract = in_workspace(workspace, extract_commands(workspace, manifest, cache_of(workspace, run), run))
+            unused[run.name] = f"Not scored on test clips. Run {extract}. {remedy}"
         elif _tested(wider := first(run, "clips", run.identity.method("seed"))) != _tested(run):
             unused[run.name] = f"Not averaged with {wider.name}, which was scored on other clips. {remedy}"
     return [run for run in reversed(kept) if run.name not in unused or run.status == "diverged"], unused

@@ -93,7 +93,7 @@ class Saved:
         return Names(runs, self.all.methods)
 
     def _gathered(self, names: set[str]) -> Records:
-        runs, unused = comparable([run for run in self._sound if run.name in names], self.workspace)
+        runs, unused = comparable([run for run in self._sound if run.name in names], self.workspace, self.manifest)
         groups = grouped(runs, lambda run: (run.identity.task, tuple(sorted(run.identity.train_view))))
         order = sorted(groups, key=lambda key: (key[0] != self.manifest.default_task, key))
         experiments = [Experiment(self.workspace, self.manifest, groups[key], self._sound) for key in order]

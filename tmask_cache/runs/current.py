@@ -1,6 +1,5 @@
 """Whether a run is current: made from the annotations and videos as they are now. Every command asks here."""
 
-import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +13,14 @@ from tmask_cache.manifest.clips import Manifest
 from tmask_cache.manifest.fingerprint import view_digests
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.runs.adaptation import tested_pair
-from tmask_cache.runs.options import cache_options, data_options, task_options
+from tmask_cache.runs.options import extract_commands, probe_options
 from tmask_cache.runs.record import SCORE_FILES, Run
 from tmask_cache.runs.scores import Tested
-from tmask_cache.settings import DataSettings, ProbeSettings
+from tmask_cache.settings import DataSettings
 from tmask_cache.system.command_line import command_line
 from tmask_cache.workspace import Workspace
 
-_Remedy = Literal["replaced", "extract", "evaluate", "make"]
+_Remedy = Literal["extract", "evaluate", "make"] | Replaced
 
 
 def scored_on(run: Run, tested: Tested) -> bool:
@@ -50,8 +49,8 @@ class Present:
         if clips not in self._changes:
             self._changes[clips] = self._change(run)
         cause, remedy = self._changes[clips]
-        if remedy == "replaced":
-            return cause and re.sub("`tmask-cache extract [^`]*`", lambda _: self._extract_commands(run), cause)
+        if isinstance(remedy, Replaced):
+            return remedy.with_command(self._extract_commands(run))
         cause = f"the annotations of {some(views)} have changed since" if views else cause
         if cause is None:
             return None
@@ -71,7 +70,7 @@ class Present:
                     return self._other_test_clips(run, data), "make"
                 return self._other_test_clips(run, data), "evaluate"
         except Replaced as error:
-            return str(error), "replaced"
+            return None, error
         except NotExtracted:
             return "the cache no longer holds its clips", "extract"
         except CacheError:
@@ -84,22 +83,12 @@ class Present:
         return next((one.path for one in self._layouts if one.identity.fingerprint == run.cache_fingerprint), None)
 
     def _extract_commands(self, run: Run) -> str:
-        """They encode the run's clips, and not the training clips of unseen views."""
-        identity, cache = run.identity, self._cache_of(run) or self._layouts[0].path
-        options = cache_options(self.workspace, cache, identity) | task_options(
-            self.manifest, identity.task, identity.split
-        )
-        views = {("train", "val"): identity.train_view, ("test",): list(run.test.views) if run.test else ()}
-        lines = (command_line("extract", **options, view=names, part=parts) for parts, names in views.items() if names)
-        return " and ".join(f"`{line}`" for line in lines)
+        return extract_commands(self.workspace, self.manifest, self._cache_of(run) or self._layouts[0].path, run)
 
     def _make_again(self, run: Run) -> str:
-        identity, cache = run.identity, self._cache_of(run)
-        if run.kind != "probe" or cache is None:
+        if run.kind != "probe" or (cache := self._cache_of(run)) is None:
             return "Run the command that made it again."
-        defaults = ProbeSettings().model_dump(exclude=set(DataSettings.model_fields))
-        options = {name: value for name in defaults if (value := getattr(identity, name)) != defaults[name]}
-        options |= data_options(self.workspace, self.manifest, cache, identity)
+        options = probe_options(self.workspace, self.manifest, cache, run)
         return f"Train it again: `{command_line('train-probe', **options)}`."
 
     def require(self, run: Run) -> None:

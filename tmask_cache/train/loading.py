@@ -9,6 +9,7 @@ from tmask_cache.errors import UserError
 from tmask_cache.probes.base import Probe, Shape
 from tmask_cache.probes.catalogue import build_probe, probe_code
 from tmask_cache.probes.zero_shot import ZeroShotProbe
+from tmask_cache.runs.code import Code
 from tmask_cache.runs.identity import ZERO_SHOT, RunIdentity
 from tmask_cache.runs.record import WEIGHTS, Run
 from tmask_cache.system.hardware import native_precision
@@ -21,8 +22,7 @@ from tmask_cache.train.model import Model
 def code_of(identity: RunIdentity) -> str | None:
     if identity.network or identity.kind == ZERO_SHOT:
         return None  # A network's version is among its settings.
-    probe, mask = probe_code(identity.probe), rule_code(identity.mask)
-    return f"{probe or ''}, mask {mask}" if mask else probe
+    return Code(probe_code(identity.probe), rule_code(identity.mask)).recorded()
 
 
 def run_shape(run: Run) -> Shape:

@@ -17,7 +17,7 @@ def ablations_section(experiment: Experiment) -> Iterator[Block]:
 
     def sweep(pipeline: str) -> str:
         run = experiment.leading([m for m in t_masks if m.first.kind == "probe"] or t_masks)[-1].first
-        return training(experiment.workspace, run, "sweep", pipeline, probe=run.identity.probe, tau=None, delta=None)
+        return training(experiment, run, "sweep", pipeline, probe=run.identity.probe, tau=None, delta=None)
 
     swept = [row for method in fitted for row in _thresholds(experiment, method)]
     if swept:

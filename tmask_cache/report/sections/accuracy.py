@@ -60,7 +60,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
         )
     else:
         run = experiment.lead.first
-        more = training(experiment.workspace, run, "train-probe", seed=run.identity.seed + 1)
+        more = training(experiment, run, "train-probe", seed=run.identity.seed + 1)
         yield f"Each figure comes from one seed on one split, so there is no spread.{more}"
 
 

@@ -49,7 +49,7 @@ def differences_section(experiment: Experiment) -> Iterator[Block]:
         )
     elif not compared:
         varied = dict.fromkeys(("probe", "probe_option", "lr"))
-        sweep = training(experiment.workspace, experiment.lead.first, "sweep", "probes", **varied, mask=None)
+        sweep = training(experiment, experiment.lead.first, "sweep", "probes", **varied, mask=None)
         yield f"No probe has run both with and without a mask.{sweep}"
     if compared:
         yield from verdict_blocks(compared, "differences", experiment.paired_mask)

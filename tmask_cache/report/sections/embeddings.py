@@ -82,7 +82,7 @@ def embeddings_section(experiment: Experiment) -> Iterator[Block]:
         yield "With one view there is no silhouette score or t-SNE by view."
     if not any(str(row[1]).startswith("Raw backbone") for row in rows):
         varied = dict.fromkeys(("probe_option", "mask", "mask_option", "lr")) | {"probe": "linear"}
-        linear = training(experiment.workspace, experiment.lead.first, "train-probe", **varied)
+        linear = training(experiment, experiment.lead.first, "train-probe", **varied)
         yield f"The raw backbone's row needs a linear probe.{linear}"
     colourings = {"view": views, "class": list(training_counts(experiment))}
     for number, (title, panels) in enumerate(figures, 1):

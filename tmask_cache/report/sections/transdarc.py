@@ -11,7 +11,7 @@ from tmask_cache.report.render.document import Block, Cell, Number, Plot, Table
 from tmask_cache.report.render.tsne import CAVEAT, FEWEST_POINTS, MOST_POINTS, Map, map_figure, tsne
 from tmask_cache.report.sections.classes import common_and_rare, training_counts
 from tmask_cache.report.sections.differences import compare, verdict_blocks
-from tmask_cache.report.suggestions import has_cache, suggested
+from tmask_cache.report.suggestions import cache_of, suggested
 from tmask_cache.runs.record import Run
 from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
 from tmask_cache.transdarc.settings import CalibrationSettings
@@ -34,7 +34,7 @@ def _bases(experiment: Experiment, method: Method) -> list[Run]:
 def _calibrating(experiment: Experiment, setting: str, value: object) -> str:
     """A sentence with the command that repeats a calibration, with one setting flipped to or from this value."""
     for *_, method in experiment.variants:
-        if (base := _bases(experiment, method)) and has_cache(experiment.workspace, base[0]):
+        if (base := _bases(experiment, method)) and cache_of(experiment.workspace, base[0]):
             settings = CalibrationSettings.of(method.identity).model_dump(exclude_defaults=True)
             settings[setting] = None if settings.get(setting) == value else value
             return f" Run {suggested(experiment.workspace, 'calibrate', base[0].name, **settings)}."

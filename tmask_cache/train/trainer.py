@@ -40,6 +40,8 @@ class Lesson:
     validation_labels: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     hard_samples: Callable[[int], np.ndarray] | None = None
     """Given an epoch that has just been trained, the clips that get one more pass."""
+    targets: np.ndarray | None = None
+    """Soft labels to learn in place of `labels`: float32 [clips, classes]. The curve's loss stays that of `labels`."""
 
 
 class _Team:
@@ -68,7 +70,9 @@ class _Team:
         self._classes = priors.shape[1]
         self._priors = to_device(priors[:, None], device) if priors.any() else None
 
-    def learn(self, batch: Batch, labels: Tensor, masks: Masks, update_clips: int) -> list[Tensor]:
+    def learn(
+        self, batch: Batch, labels: Tensor, masks: Masks, update_clips: int, targets: Tensor | None = None
+    ) -> list[Tensor]:
         """Add the batch's share of the gradients. Returns each pass's log-probabilities of the labels."""
         found = []
         for clips, logits in self.group.passes(batch, self.group.keep(batch, masks), training=True):
@@ -81,8 +85,12 @@ class _Team:
             adjusted = logits.detach() if self._priors is None else logits.detach() + self._priors
             log_probabilities = adjusted.log_softmax(-1)
             found.append(log_probabilities.gather(-1, wanted))
-            # The cross-entropy's gradient is the probabilities, less 1 at the label.
-            gradient = log_probabilities.exp_().scatter_(-1, wanted, found[-1].expm1())
+            # The cross-entropy's gradient is the probabilities, less the targets: 1 at the label.
+            gradient = log_probabilities.exp_()
+            if targets is None:
+                gradient.scatter_(-1, wanted, found[-1].expm1())
+            else:
+                gradient.sub_(targets[clips])
             gradient.div_(update_clips)
             if (extra := self.group.models[0].extra_loss(labels[clips])) is None:
                 self.group.backward(logits, gradient)
@@ -163,7 +171,7 @@ class Trainer:
         self, updates: list[Windows], shares: list[float], advance: Callable[[int], None]
     ) -> dict[Learner, float]:
         """Each learner's mean loss. `shares` are those of the peak learning rate."""
-        teams, lesson = self._teams, self._lesson
+        teams, lesson, targets = self._teams, self._lesson, self._lesson.targets
         losses: list[list[list[Tensor]]] = []
         for learner in self._active:
             learner.model.probe.train()
@@ -178,8 +186,9 @@ class Trainer:
                     count, found = len(updates[len(losses)]), [list[Tensor]() for _ in teams]
                     for windows, batch in zip(pieces, batches, strict=False):
                         labels, masks = to_device(lesson.labels[windows.clips], self._device), Masks()
+                        soft = None if targets is None else to_device(targets[windows.clips], self._device)
                         for team, so_far in zip(teams, found, strict=True):
-                            so_far += team.learn(batch, labels, masks, count)
+                            so_far += team.learn(batch, labels, masks, count, soft)
                     for team in teams:
                         team.update(shares[len(losses)])
                     losses.append(found)

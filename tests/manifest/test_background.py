@@ -26,6 +26,9 @@ def test_a_worked_example(tmp_path):
     expected = [(470, 500), (585, 605), (695, 725), (845, 875), (995, 1025), (1145, 1175)]
     assert gaps(manifest, *FRAMES[1:]) == expected and manifest.background == "rest"
     assert "1 gaps shorter than half" in said(manifest)
+    # With no class of more than three clips, each gap gives one.
+    text = table(*(f"a,{label},{span},train" for label, span in zip("xyxyxy", spans, strict=True)))
+    assert gaps(imported(tmp_path, text, background="rest"), *FRAMES[1:]) == [*expected[:2], (920, 950)]
 
 
 @settings(max_examples=15)

@@ -120,7 +120,8 @@ def _task_background(
     gaps = gaps.where(kept)
 
     named = flags(pc.equal(clips["label"], name))
-    allowed = sizes - 2 * np.bincount(files[rows[named[rows]]], minlength=len(sizes))
+    allowed = _largest_class(files[rows], codes(clips["label"])[rows], len(sizes))
+    allowed -= np.bincount(files[rows[named[rows]]], minlength=len(sizes))
     pieces, numbers = _cut(gaps, piece[gaps.before], files[gaps.before], allowed)
     chosen, owners, skipped["clips between two parts, or in a split that trains on no gap"] = _in_each_split(
         pieces, clips, span_of, named, drawn
@@ -153,6 +154,13 @@ def _touching(gaps: _Gaps, videos: pa.ChunkedArray, spans: Sequence[Unlabelled])
     names = codes(pa.chunked_array([*videos.take(gaps.before).chunks, pa.array(theirs)]))
     is_gap = np.arange(len(names)) < len(gaps.starts)
     return overlapping(names, np.append(gaps.starts, starts), np.append(gaps.ends, ends), is_gap, ~is_gap)[is_gap]
+
+
+def _largest_class(files: np.ndarray, labels: np.ndarray, count: int) -> np.ndarray:
+    """For each of `count` files, how many clips its most frequent label has."""
+    pairs, sizes = np.unique(np.stack([files, labels]), axis=1, return_counts=True)
+    np.maximum.at(largest := np.zeros(count, np.int64), pairs[0], sizes)
+    return largest
 
 
 def _cut(gaps: _Gaps, lengths: np.ndarray, files: np.ndarray, allowed: np.ndarray) -> tuple[_Gaps, np.ndarray]:

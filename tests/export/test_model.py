@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 import tmask_cache as tc
 from tests import worlds
+from tests.backbones import tiny
 from tests.export.clips import scored_clips
 from tmask_cache.cache.quantise import as_stored, dequantise, quantise
 from tmask_cache.system.tensors import load_tensors, save_tensors
@@ -64,6 +65,23 @@ def test_the_module_gives_the_logits_of_evaluate(fresh_world, tmp_path, device, 
         np.testing.assert_allclose(model(frames).cpu(), logits, atol=3e-3 if exact else 4e-2)
     with pytest.raises(tc.UserError, match=r"uint8, not normalised, of shape \(clips, 4, height, width, 3\)"):
         model(torch.from_numpy(frames) / 255)
+
+
+@pytest.mark.parametrize("kind", ["video backbone", "network"])
+def test_video_backbones_and_networks_travel_too(fresh_world, tmp_path, kind):
+    if kind == "network":
+        fresh_world.extract(backbone="pixels", sampling="spread")
+        settings = tc.FinetuneSettings(
+            method="st-adapter", backbone=fresh_world.backbone, epochs=1, precision="float32"
+        )
+        run = tc.finetune_network(settings, fresh_world.workspace, CPU)
+    else:
+        tiny.vjepa2(tmp_path / "video", crop_size=worlds.SIZE, patch_size=14, hidden_size=64)
+        fresh_world.extract(backbone=str(tmp_path / "video"), sampling="spread")
+        run = fresh_world.train(probe="tempo", epochs=1)
+    file, (frames, logits) = exported(run, tmp_path), scored_clips(fresh_world, run)
+    np.testing.assert_allclose(tc.load_model(file)(frames), logits, atol=3e-3)
+    assert b"pytest" not in file.read_bytes()
 
 
 def test_rounding_without_16_bit_types_gives_the_caches_tokens():

@@ -30,7 +30,12 @@ def with_backbone(card: Card, name: str) -> Card:
 
 
 def shareable(card: Card) -> Card:
-    """Paths are cut to their last part, and the digest of an adapted run's footage goes."""
+    """Paths are cut to their last part, and the digest of an adapted run's footage goes.
+
+    So do the views' names, unless the way that frames are read depends on them.
+    """
+    if not (card.backbone.regions or card.backbone.grey_ranges):
+        card = card.model_copy(update={"train_views": [], "views": []})
     settings = {name: _pathless(value) for name, value in card.settings.items() if name != "adapted_pairs"}
     return with_backbone(card.model_copy(update={"settings": settings}), _pathless(backbone_of(card)))
 

@@ -188,3 +188,18 @@ def test_a_run_refuses_a_backbone_whose_text_side_has_changed(tmp_path):
     save_file(model.state_dict(), tmp_path / "open_clip_model.safetensors")
     with pytest.raises(UserError, match="other weights than when this run was trained"):
         restore_network(start, CLASSES, build_network(start, CLASSES).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "factors"),
+    [
+        ("st-adapter dinov2", {"adapters.1.mix.weight": 50, "adapters.1.up.weight": 0.1, "classifier.1.weight": 1}),
+        ("st-adapter clip", {"adapters.1.mix.weight": 1, "adapters.1.up.weight": 1}),
+        ("aim dinov2", {"frame_vectors": 3, "joint.2.up.weight": 0.3, "joint.2.down.weight": 1, "norm.bias": 1}),
+        ("m2-clip", {"text_adapter.up.weight": 0.5, "projected_time.up.weight": 1}),
+        ("video-swin", {"body.norm.weight": 0.1, "classifier.1.weight": 1}),
+    ],
+)
+def test_the_documented_rates_reach_their_parameters(name, factors, tiny):
+    network = tiny(name)
+    assert {key: network.rate_factor(key) for key, _ in network.named_parameters() if key in factors} == factors

@@ -10,7 +10,7 @@ from tmask_cache.finetune.networks.base import DROPOUT, Start, linear_head
 from tmask_cache.finetune.networks.frozen import FrozenBlock, attend
 
 _DEEPEST_DROP_PATH = 0.2
-_DINOV2_RATES = {"down": 0.3, "up": 0.1}
+_DINOV2_RATES = {"up.weight": 0.3, "frame_vectors": 3.0}
 
 
 class Aim(Adapted):
@@ -43,7 +43,7 @@ class Aim(Adapted):
         return factors if kept == 1 else factors.bernoulli_(kept).div_(kept)
 
     def rate_factor(self, name: str) -> float:
-        return _DINOV2_RATES.get(name.rpartition(".")[0].rpartition(".")[2], 1.0) if self.family == "dinov2" else 1.0
+        return _DINOV2_RATES.get(name.split(".", 2)[-1], 1.0) if self.family == "dinov2" else 1.0
 
     def token_bytes(self, itemsize: int) -> tuple[float, float, float]:
         dim, (attention, mlp) = self.tower.dim, self.tower.blocks[0].token_bytes(itemsize)

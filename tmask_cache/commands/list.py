@@ -144,7 +144,7 @@ def _run(state: RunState) -> Stored:
     if state.run is None:
         return _stored("run", state.folder, state.status, problem=state.problem)
     identity = state.run.identity
-    method = f"calibrated {identity.probe}" if identity.kind == "calibrated" else identity.probe
+    method = f"{identity.kind} {identity.probe}" if identity.kind in ("calibrated", "adapted") else identity.probe
     summary = f"{method}, {', '.join(identity.train_view)}, split {identity.split}, seed {identity.seed}"
     return _stored("run", state.folder, state.status, summary, identity.cache_fingerprint, state.problem)
 

@@ -20,7 +20,14 @@ K = TypeVar("K", bound=Hashable)
 
 NO_MASK, T_MASK, CONTROL = "none", "tmask", "random"
 _MASKS = {NO_MASK: "no mask", T_MASK: "T-Mask", CONTROL: "random mask"}
-_PROBES = {"linear": "Linear", "attn": "Attention", "self-attn": "Self-attention", "step": "STEP", "tempo": "Tempo"}
+_PROBES = {
+    "linear": "Linear",
+    "attn": "Attention",
+    "self-attn": "Self-attention",
+    "step": "STEP",
+    "tempo": "Tempo",
+    "flow": "Flow",
+}
 _TITLES = _PROBES | {name: method.title for name, method in METHODS.items()} | {"zero-shot": "Zero-shot"}
 _SETUP = ("sampling", "frames", "fps", "epochs", "batch_size", "balance", "augment", "flip", "min_frames")
 _ENCODING = {"image_size": "{} px", "fit": "fit {}", "precision": "encoded in {}", "storage": "stored as {}"}

@@ -1,0 +1,1 @@
+"""Teaching a run a new camera, from synchronised footage without labels."""

@@ -6,6 +6,7 @@ import pytest
 
 import tmask_cache as tc
 from tests.worlds import LABELS
+from tmask_cache.data import clips
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.runs.current import Present
 from tmask_cache.runs.predictions import vectors
@@ -28,11 +29,15 @@ def trained_on(swept):
     return sorted(run.settings["train_view"] for run in swept.runs)
 
 
-def test_views_take_turns_alone_and_left_out_even_where_one_lacks_a_class(world):
+def test_views_take_turns_alone_and_left_out_even_where_one_lacks_a_class(world, monkeypatch):
     on_views(world, 4)
+    locate, located = clips.locate_clips, []
+    monkeypatch.setattr(clips, "locate_clips", lambda *given: located.append(given[:2]) or locate(*given))
     swept, views = tc.run_sweep("views", world.workspace, CPU, overrides=QUICK), [f"cam{n}" for n in range(4)]
     assert trained_on(swept) == sorted([[v] for v in views] + [[o for o in views if o != v] for v in views])
     assert all(run.chosen and set(run.test.views) == set(views) for run in swept.runs)
+    assert len({id(cache) for _, cache in located}) == 1
+    assert sum(table["part"][0].as_py() == "test" for table, _ in located if len(table)) == 1
     lacking = tc.load_run(swept.runs[0])
     assert "blink" not in lacking.classes
     assert lacking.test.views["cam1"].unknown_labels == 1
@@ -47,20 +52,20 @@ def test_one_view_cannot_take_turns(world):
 
 
 def drawn(world, run):
-    clips = Present(Workspace(world.workspace)).trained_on(tc.load_run(run)).train.clips.table
-    return set(zip(*(clips[name].to_pylist() for name in ("video", "start_frame", "label")), strict=True))
+    table = Present(Workspace(world.workspace)).trained_on(tc.load_run(run)).train.clips.table
+    return set(zip(*(table[name].to_pylist() for name in ("video", "start_frame", "label")), strict=True))
 
 
 def test_shots_are_seeded_nested_and_current_side_by_side(world):
     swept = tc.run_sweep("shots", world.workspace, CPU, overrides=QUICK)
     runs = {(run.settings["seed"], run.settings["shots"]): run for run in swept.runs}
     assert set(runs) == {(seed, shots) for seed in range(3) for shots in (1, 2, 4, 6)}
-    clips = {key: drawn(world, run) for key, run in runs.items()}
-    for (seed, shots), some in clips.items():
+    draws = {key: drawn(world, run) for key, run in runs.items()}
+    for (seed, shots), some in draws.items():
         assert Counter(label for *_, label in some) == dict.fromkeys(LABELS, shots)
         assert tc.load_run(runs[seed, shots]).class_counts == [shots] * 3
-        assert all(some < more for (other, count), more in clips.items() if other == seed and count > shots)
-    assert len({frozenset(clips[seed, 2]) for seed in range(3)}) == 3
+        assert all(some < more for (other, count), more in draws.items() if other == seed and count > shots)
+    assert len({frozenset(draws[seed, 2]) for seed in range(3)}) == 3
     assert {item.status for item in tc.list_stored(world.workspace)} == {"done"}
     assert tc.train_probe(QUICK.changed(shots=2, seed=1), world.workspace, CPU).folder == runs[1, 2].folder
 

@@ -21,6 +21,8 @@ import numpy as np
 from tmask_cache.system.files import replacing
 
 _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+# A row takes two buffers, and one `preadv` takes at most 1,024.
+_ROWS_PER_READ = 512
 _SECTOR_BYTES = 4096
 _HUGE_PAGE_BYTES = 2**21
 
@@ -153,7 +155,7 @@ class RowArray:
             if os.pread(descriptor, len(footer) + 1, count * stride) != footer:
                 raise Damage(path, "is truncated or has a damaged table of contents")
             buffers: list[Any] = [buffer for pair in zip(targets, stored, strict=True) for buffer in pair]
-            runs = [place for place, row in enumerate(rows) if not place or row != rows[place - 1] + 1]
+            runs = [place for place, row in enumerate(rows) if not place % _ROWS_PER_READ or row != rows[place - 1] + 1]
             for start, end in itertools.pairwise([*runs, len(rows)]):
                 (_read_direct if direct else os.preadv)(descriptor, buffers[2 * start : 2 * end], rows[start] * stride)
         finally:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -55,11 +55,19 @@ class PartClips:
 
 class CachedClips(Selection):
     def __init__(
-        self, workspace: Workspace, settings: DataSettings, manifest: Manifest | None = None, quiet: bool = False
+        self,
+        workspace: Workspace,
+        settings: DataSettings,
+        manifest: Manifest | None = None,
+        quiet: bool = False,
+        others: Iterable["CachedClips"] = (),
     ) -> None:
+        """`others` are of the same manifest. Their open cache, and the clips that they score, are shared."""
         super().__init__(manifest or load_manifest(workspace), settings.task, settings.split, settings.train_view)
         self.workspace, self._quiet, self._note = workspace, quiet, log.debug if quiet else log.info
         self.cache = choose_cache(workspace, settings)
+        others = [other for other in others if other.cache.path == self.cache.path]
+        self.cache = others[0].cache if others else self.cache
         self.sampling = choose_sampling(self.cache.layout, settings)
         self.settings = DataSettings(
             **self.sampling.model_dump(),
@@ -74,6 +82,11 @@ class CachedClips(Selection):
         )
         self._parts: dict[tuple[str, tuple[str, ...]], PartClips] = {}
         self._whole: CachedClips | None = None
+        self._located: dict[tuple[str, tuple[str, ...]], PartClips] = {}
+        for other in others:
+            if other.settings.changed(train_view=self.settings.train_view) == self.settings:
+                self._located, self._view_digests = other._located, other._view_digests
+                break
 
     @property
     def whole(self) -> "CachedClips":
@@ -110,7 +123,8 @@ class CachedClips(Selection):
         """The clips of a part in the named views; by default in all views and the training views."""
         views = self.scored_views(typed_views)
         if (part, tuple(views)) not in self._parts:
-            found = self._select(part, views, skip_views=True)
+            if not (found := self._located.get((part, tuple(views)))):
+                found = self._located[part, tuple(views)] = self._select(part, views, skip_views=True)
             if part == "test":
                 self._refuse_leaks(self.whole.train.clips, found.clips)
                 self._refuse_leaks(self.val.clips, found.clips)

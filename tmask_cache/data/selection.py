@@ -1,7 +1,6 @@
 """The clips of an experiment as the manifest has them: one task and split, and the views to train on."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -68,6 +67,7 @@ class Selection:
         self.task, self.split = manifest.resolve(task, split)
         typed = [train_view] if isinstance(train_view, str) else train_view
         self.train_views = training_views(manifest, self.task, self.split, typed)
+        self._view_digests: dict[str, str] = {}
 
     def clips(self, views: Sequence[str] = (), parts: Sequence[str] = ()) -> pa.Table:
         return self.manifest.select(self.task, self.split, views, parts)
@@ -81,8 +81,6 @@ class Selection:
 
     def annotations(self, test_views: Sequence[str] = ()) -> dict[str, str]:
         """A digest of each training view's annotations, and of these views'."""
+        if not self._view_digests:
+            self._view_digests.update(view_digests(self.clips()))
         return {view: self._view_digests[view] for view in (*self.train_views, *test_views)}
-
-    @cached_property
-    def _view_digests(self) -> dict[str, str]:
-        return view_digests(self.clips())

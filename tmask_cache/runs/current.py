@@ -146,7 +146,8 @@ class Present:
     def _clips(self, run: Run, cache: Path) -> CachedClips:
         settings = _data_settings(run, cache, exclude_missing=True)
         if settings not in self._data:
-            self._data[settings] = CachedClips(self.workspace, settings, self.manifest, quiet=True)
+            earlier = self._data.values()
+            self._data[settings] = CachedClips(self.workspace, settings, self.manifest, quiet=True, others=earlier)
         return self._data[settings]
 
     @staticmethod

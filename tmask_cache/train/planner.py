@@ -36,7 +36,7 @@ class Planner:
     def data(self, settings: DataSettings) -> CachedClips:
         asked = digest(settings.given(DataSettings))
         if asked not in self._data:
-            data = CachedClips(self.workspace, settings, self.manifest)
+            data = CachedClips(self.workspace, settings, self.manifest, others=self._data.values())
             self._data[asked] = next((old for old in self._data.values() if old.settings == data.settings), data)
         return self._data[asked]
 

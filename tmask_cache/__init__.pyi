@@ -40,6 +40,8 @@ from .manifest.importing import store_manifest as store_manifest
 from .parallel.cluster import Cluster as Cluster
 from .predict.frames_model import load_model as load_model
 from .predict.job import predict_video as predict_video
+from .predict.live import predict_stream as predict_stream
+from .predict.many import predict_videos as predict_videos
 from .predict.settings import PredictSettings as PredictSettings
 from .probes.attentive import AttentiveProbe as AttentiveProbe
 from .probes.base import Clips as Clips

@@ -18,7 +18,9 @@ from tests import worlds
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Feed
 from tmask_cache.manifest.store import load_manifest, save_manifest
-from tmask_cache.predict import stream
+from tmask_cache.predict import labeller
+from tmask_cache.predict.frames import FRAMES_AT_ONCE
+from tmask_cache.predict.model import Card
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.workspace import Workspace
 
@@ -61,9 +63,9 @@ def test_a_video_that_is_one_clip_gets_the_logits_of_evaluate(fresh_world, encod
         found = predict(run, world.data / f"{length}.mp4", device, whole=length == 400)
         logits = expected[f"{length}.mp4"]
         np.testing.assert_allclose(found.logits, [logits], atol=2e-5)
-        (segment,) = found.segments
+        (segment,), calibrated = found.segments, torch.tensor(logits) / Card.of(run).temperature
         assert (segment.label, segment.start_frame, segment.end_frame) == (run.classes[logits.argmax()], 0, length)
-        assert segment.confidence == pytest.approx(torch.tensor(logits).softmax(0).max().item(), abs=1e-5)
+        assert segment.confidence == pytest.approx(calibrated.softmax(0).max().item(), abs=1e-4)
 
 
 def test_a_calibrated_run_gets_the_logits_of_evaluate_too(world):
@@ -77,15 +79,19 @@ def test_a_calibrated_run_gets_the_logits_of_evaluate_too(world):
     np.testing.assert_allclose(predict(run, video).logits, expected, atol=1e-4)
 
 
-def test_each_sliding_window_gets_the_logits_of_that_span_as_a_clip(world, device, monkeypatch):
-    monkeypatch.setitem(stream._AT_ONCE, device, (3, 2, 2))
+@pytest.mark.parametrize(
+    "training",
+    [{"mask": "random"}, {"probe": "tempo", "tau": 0.1}, {"probe": "tempo", "mask": "topk", "mask_option": {"k": 3}}],
+)
+def test_each_sliding_window_gets_the_logits_of_that_span_as_a_clip(world, device, monkeypatch, training):
+    monkeypatch.setitem(FRAMES_AT_ONCE, device, 3)
     video, starts = film(world.data / "new.mp4", 77, "blink"), range(0, 65, 4)
     world.edit_manifest(lambda text: text + "".join(f"new.mp4,blink,new,s9,test,{n},{n + 13},n{n}\n" for n in starts))
     world.extract()
-    run = world.train(epochs=1, mask="random")
+    run = world.train(epochs=1, **training)
     table = run.predictions()
     expected = vectors(table, "logits")[np.array(table["video"].to_pylist()) == "new.mp4"]
-    found = predict(run, video, device)
+    found = predict(run, video, device, stride=1)
     assert found.spans.tolist() == [[start, start + 12] for start in starts]
     np.testing.assert_allclose(found.logits, expected, atol=2e-5 if device == "cpu" else 1e-2)
 
@@ -106,13 +112,20 @@ def test_a_runs_folder_and_its_backbone_are_enough_to_label_a_long_video(world, 
     rows = list(csv.DictReader((away / "new-segments.csv").open()))
     assert [(row["label"], float(row["end"])) for row in rows] == [(s["label"], s["end"]) for s in printed["segments"]]
     assert Image.open(away / "new-segments.png").width > 1000
-    assert sorted(path.name for path in away.iterdir()) == ["new-segments.csv", "new-segments.png", "new.mp4", "run"]
+    assert sorted(path.name for path in away.iterdir()) == [
+        *(f"new-segments.{ending}" for ending in ("csv", "npz", "png")),
+        *("new.mp4", "run"),
+    ]
+    with np.load(away / "new-segments.npz") as saved:
+        by_frame = saved["probabilities"].repeat(np.diff(saved["frames"]), axis=0)
+        assert saved["classes"][by_frame[75].argmax()] == "blink" and saved["seconds"][-1] == pytest.approx(148 / 30)
+    np.testing.assert_allclose(by_frame.sum(1), np.ones(148), atol=1e-5)
     assert "Timeline: " in world.cli("predict", "run", "new.mp4", "--out", "a/b.json").stdout
     assert json.loads((away / "a" / "b.json").read_text())["segments"] == printed["segments"]
 
 
 def test_a_backbone_that_moved_is_asked_for_and_must_be_the_same(world, tmp_path):
-    run, video = world.train(epochs=1), world.data / "front" / "s4.mp4"
+    run, video = world.train(epochs=1), film(tmp_path / "new.mp4", 70)
     expected = predict(run, video).segments
     edit_run(run, cache_identity={**run.cache_identity, "backbone": str(tmp_path / "gone")})
     with pytest.raises(tc.UserError, match="--backbone FOLDER"):
@@ -122,8 +135,8 @@ def test_a_backbone_that_moved_is_asked_for_and_must_be_the_same(world, tmp_path
     assert predict(run, video, backbone=world.backbone).segments == expected
 
 
-def test_a_run_from_a_gpu_cache_predicts_on_a_cpu_in_float32(world):
-    run, video = world.train(epochs=1), world.data / "front" / "s4.mp4"
+def test_a_run_from_a_gpu_cache_predicts_on_a_cpu_in_float32(world, tmp_path):
+    run, video = world.train(epochs=1), film(tmp_path / "new.mp4", 70)
     expected = predict(run, video).logits
     edit_run(run, cache_identity={**run.cache_identity, "precision": "float16"})
     np.testing.assert_array_equal(predict(run, video).logits, expected)
@@ -133,9 +146,9 @@ def test_a_run_from_a_gpu_cache_predicts_on_a_cpu_in_float32(world):
 def test_each_frame_is_encoded_once_and_few_are_held(world, tmp_path, monkeypatch, sampling):
     world.extract(sampling=sampling)
     run, video = world.train(epochs=1, probe="attn", sampling=sampling), film(tmp_path / "long.mp4", 600)
-    monkeypatch.setitem(stream._AT_ONCE, "cpu", (8, 2))
+    monkeypatch.setitem(FRAMES_AT_ONCE, "cpu", 8)
     decoded, encoded, ahead, held = [], [], [], []
-    decode, start, batch = Feed._fill, Encoder.start, stream.Labeller._batch
+    decode, start, batch = Feed._fill, Encoder.start, labeller.embed_windows
 
     def decoding(feed, keys, pixels):
         assert threading.current_thread() is not threading.main_thread()
@@ -145,17 +158,24 @@ def test_each_frame_is_encoded_once_and_few_are_held(world, tmp_path, monkeypatc
 
     monkeypatch.setattr(Feed, "_fill", decoding)
     monkeypatch.setattr(Encoder, "start", lambda self, pixels: encoded.append(len(pixels)) or start(self, pixels))
-    monkeypatch.setattr(
-        stream.Labeller,
-        "_batch",
-        lambda self, rows, *rest: held.append(len(rows["tokens"])) or batch(self, rows, *rest),
-    )
+    monkeypatch.setattr(labeller, "embed_windows", lambda *given: held.append(len(given[2]["tokens"])) or batch(*given))
     found = predict(run, video)
-    assert sum(encoded) == len(set(decoded)) == found.frames_encoded == len(found.logits) + 3 > 50
-    assert max(held) <= 8 + 3 and max(ahead) <= 2 * 8
+    assert sum(encoded) == len(set(decoded)) == found.frames_encoded > 50
+    assert max(held) <= 8 + 4 and max(ahead) <= 2 * 8
 
 
-def test_the_overlay_keeps_the_frame_times_and_dims_the_masked_patches_only(fresh_world, tmp_path):
+def test_cached_tokens_are_not_encoded_again(world, monkeypatch):
+    run, video = world.train(epochs=1, probe="attn"), world.data / "front" / "s4.mp4"
+    monkeypatch.setitem(FRAMES_AT_ONCE, "cpu", 2)
+    partly = predict(run, video)
+    cached = np.isin(np.arange(0, 148, 4), tc.open_cache(world.cache).frames("front/s4.mp4")).sum()
+    world.without_caches()
+    fresh = predict(run, video)
+    assert (fresh.frames_encoded, partly.frames_encoded) == (37, 37 - cached) and 0 < cached < 37
+    np.testing.assert_allclose(partly.logits, fresh.logits, atol=1e-5)
+
+
+def test_the_overlay_keeps_the_frame_times_and_dims_what_the_model_does_not_see(fresh_world, tmp_path):
     fresh_world.extract(fit="crop")
     run = fresh_world.train(epochs=1, tau=0.1)
     random, frames = np.random.default_rng(0), np.full((41, 56, 84, 3), 200, np.uint8)
@@ -175,7 +195,7 @@ def test_the_overlay_keeps_the_frame_times_and_dims_the_masked_patches_only(fres
     assert brightness(first, 16, 44) == pytest.approx(200, abs=6)
     assert brightness(later, 16, 44) == pytest.approx(200 / 3, abs=6)
     assert brightness(later, 58, 2) == pytest.approx(128, abs=20)
-    assert brightness(later, 2, 44) == pytest.approx(200, abs=6)
+    assert brightness(first, 2, 44) == pytest.approx(200 / 3, abs=6)
     assert (later[324:, 30:200] > 200).all(-1).sum() > 30  # The label's letters.
 
 

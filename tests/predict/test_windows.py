@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tmask_cache import PredictSettings, UserError
-from tmask_cache.predict.segments import find_segments
+from tmask_cache.predict.segments import find_segments, over_time
 from tmask_cache.predict.windows import edge_seconds, plan_windows
 from tmask_cache.settings import Sampling
 
@@ -22,7 +22,9 @@ def test_windows_slide_along_the_training_grid_and_the_last_ends_with_it():
     assert slides.frames().tolist() == [[0, 4, 8, 12], [12, 16, 20, 24], [24, 28, 32, 36], [28, 32, 36, 40]]
 
 
-@pytest.mark.parametrize(("settings", "frames"), [({}, 60), ({"window_seconds": 4}, 120), ({"window_seconds": 0.2}, 6)])
+@pytest.mark.parametrize(
+    ("settings", "frames"), [({"stride": 4}, 60), ({"window_seconds": 4}, 120), ({"window_seconds": 0.2}, 6)]
+)
 def test_a_spread_window_lasts_as_long_as_a_training_clip_unless_told(settings, frames):
     windows = plan_windows(times(3000), Sampling(sampling="spread"), 2.0, PredictSettings(**settings)).frames()
     assert np.abs(windows - windows[:, :1] - np.linspace(0, frames - 1, 16)).max() < 1.5
@@ -64,7 +66,7 @@ def test_each_frame_gets_the_mean_logits_of_the_windows_that_cover_it(gaps, samp
     settings = PredictSettings(stride=min(stride, frames))
     slides = plan_windows(microseconds, Sampling(sampling=sampling, frames=frames), seconds, settings)
     logits = np.random.default_rng(seed).normal(size=(1 if slides.whole else len(slides.starts), 3)).astype(np.float32)
-    segments = find_segments(slides, logits, "abc", edge_seconds(microseconds))
+    segments = find_segments(over_time(slides, logits, logits[:, 0], edge_seconds(microseconds)), "abc")
 
     chances = []
     for frame in range(len(microseconds)):

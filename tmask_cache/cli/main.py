@@ -13,6 +13,7 @@ from tmask_cache.cli import (
     finetuning,
     importing,
     inspecting,
+    predicting,
     probing,
     studying,
     sweeping,
@@ -28,7 +29,18 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.add_typer(importing.app, name="import")
-for group in (extracting, inspecting, probing, sweeping, finetuning, comparing, studying, using, benchmarking):
+for group in (
+    extracting,
+    inspecting,
+    probing,
+    sweeping,
+    finetuning,
+    comparing,
+    studying,
+    predicting,
+    using,
+    benchmarking,
+):
     app.add_typer(group.app)
 app.add_typer(exporting.app, name="export")
 

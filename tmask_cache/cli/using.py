@@ -1,4 +1,4 @@
-"""`predict`, `list` and `remove`."""
+"""`list` and `remove`."""
 
 import sys
 from collections import Counter
@@ -10,11 +10,8 @@ import typer
 
 import tmask_cache
 from tmask_cache.cli import show
-from tmask_cache.cli.command import DryRun, Outcome, Overwrite, command
+from tmask_cache.cli.command import DryRun, Outcome, command
 from tmask_cache.errors import UserError
-from tmask_cache.predict.settings import PredictSettings
-from tmask_cache.settings import Compute
-from tmask_cache.system.files import user_path
 from tmask_cache.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -24,8 +21,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _KINDS = ("runs", "caches", "thresholds")
-
-_MOST_SEGMENTS_SHOWN = 40
 
 
 def _names_in(*folders: str) -> Callable[[typer.Context], list[str]]:
@@ -38,41 +33,6 @@ def _names_in(*folders: str) -> Callable[[typer.Context], list[str]]:
 
 
 RunName = Annotated[str, typer.Argument(help="A run's folder or name.", autocompletion=_names_in("runs"))]
-
-
-@command(app, "predict")
-def predict(
-    run: RunName,
-    video: Annotated[str, typer.Argument(help="A video file, or a folder of images.")],
-    settings: PredictSettings,
-    workspace: str | None,
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE.csv|FILE.json", help="The segments. Default: ./VIDEO-segments.csv.")
-    ] = None,
-    overlay: Annotated[
-        str | None, typer.Option(metavar="FILE.mp4", help="Also draw the labels and masks on the video.")
-    ] = None,
-    device: Annotated[str, typer.Option(help=Compute.model_fields["device"].description)] = Compute().device,
-    overwrite: Overwrite = False,
-) -> Outcome:
-    """Label a new video with a trained probe."""
-    out = out or f"./{user_path(video).stem}-segments.csv"
-    found = tmask_cache.predict_video(
-        run, video, settings, workspace, out=out, overlay=overlay, device=device, overwrite=overwrite
-    )
-
-    def text() -> None:
-        shown = found.segments[:_MOST_SEGMENTS_SHOWN]
-        rows = ([one.label, f"{one.start:.2f}", f"{one.end:.2f}", f"{one.confidence:.1%}"] for one in shown)
-        show.table(["label", "start (s)", "end (s)", "confidence"], rows)
-        if len(shown) < len(found.segments):
-            print(f"These are the first {len(shown)} of {len(found.segments):,} segments.")
-        for name, path in {"Segments": found.out, "Timeline": found.timeline, "Overlay": found.overlay}.items():
-            if path:
-                print(f"{name}: {path}")
-
-    keys = ("segments", "whole", "frames_encoded", "out", "timeline", "overlay")
-    return Outcome({key: getattr(found, key) for key in keys}, text)
 
 
 def file_size(count: int) -> str:

@@ -43,6 +43,10 @@ class Encoder:
         """Load the model that an existing cache or run was made with, from `backbone` if it has moved."""
         return cls(matching_backbone(_listed(identities)[0], backbone), identities, device)
 
+    def expect(self, rows: int) -> None:
+        """Pad to no more than this, for a caller that never has more at once."""
+        self._batch = min(self._batch, self._forward.lanes * math.ceil(rows / self._forward.lanes))
+
     def start(self, pixels: Tensor) -> Callable[[], dict[str, np.ndarray]]:
         """`start_all` for the first identity."""
         finish = self.start_all(pixels)

@@ -1,29 +1,25 @@
 """`predict`: label a new video with a trained run."""
 
-from dataclasses import replace
+import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from tmask_cache.errors import UserError
-from tmask_cache.extract.encoder import Encoder
-from tmask_cache.manifest.store import earlier_manifest
-from tmask_cache.predict.model import Card
-from tmask_cache.predict.opening import open_model
-from tmask_cache.predict.outputs import TABLES, is_our_timeline, may_be_our_table, write_segments
+from tmask_cache.manifest.footage import stamp
+from tmask_cache.predict.labeller import Labeller
+from tmask_cache.predict.opening import Opened, open_model
+from tmask_cache.predict.outputs import Outputs, imported_files, table_name
 from tmask_cache.predict.overlay import is_our_overlay, write_overlay
-from tmask_cache.predict.segments import Segment, find_segments
+from tmask_cache.predict.segments import Probabilities, Segment
 from tmask_cache.predict.settings import PredictSettings
-from tmask_cache.predict.source import open_source
-from tmask_cache.predict.stream import Labeller
-from tmask_cache.predict.windows import edge_seconds, plan_windows
+from tmask_cache.predict.source import find_cache, open_source
 from tmask_cache.system.destinations import destination
-from tmask_cache.system.files import PathLike, user_path
-from tmask_cache.system.hardware import choose_device, native_precision
-from tmask_cache.system.progress import log, progress
+from tmask_cache.system.files import PathLike, digest, user_path
+from tmask_cache.system.hardware import choose_device
+from tmask_cache.system.progress import log
 from tmask_cache.system.records import result
-from tmask_cache.workspace import Workspace
+from tmask_cache.video.container import reading
 
 
 @result
@@ -40,6 +36,55 @@ class Predicted:
     out: Path | None
     timeline: Path | None
     overlay: Path | None
+    probabilities: Probabilities
+    probabilities_file: Path | None
+
+
+class Session:
+    """A model with its settings, loaded once for any number of videos."""
+
+    def __init__(self, opened: Opened, settings: PredictSettings, device: torch.device) -> None:
+        self.opened, self.settings, self.card = opened, settings, opened.predictor.card
+        self.labeller = Labeller(opened.predictor, device, find_cache(self.card, opened.workspace))
+        self._origins = Origins(opened, settings)
+        if self.card.temperature is None:
+            log.info(f"{self.card.name} had no validation clips, so its confidence is not calibrated.")
+
+    def predict(self, path: Path, outputs: Outputs | None, overlay: Path | None = None) -> Predicted:
+        video = open_source(path, self.card, self.settings, self.opened.workspace)
+        origin, found = self._origins.of(path), self.labeller.label(path, video, self.settings, overlay is not None)
+        slides = found.slides
+        if outputs:
+            outputs.write(found.segments, found.probabilities, path, self.card, origin)
+        if overlay:
+            write_overlay(overlay, path, video, self.card.backbone, found.segments, slides.pool, found.probed.masked)
+        return Predicted(
+            segments=found.segments,
+            classes=self.card.classes,
+            logits=found.probed.logits,
+            spans=slides.pool[[[0, -1]]] if slides.whole else slides.spans,
+            whole=slides.whole,
+            frames_encoded=found.frames_encoded,
+            out=outputs and outputs.table,
+            timeline=outputs and outputs.picture,
+            overlay=overlay,
+            probabilities=found.probabilities,
+            probabilities_file=outputs and outputs.arrays,
+        )
+
+
+class Origins:
+    """Digests of all that decides a video's segments: the model, the settings and the video's file."""
+
+    def __init__(self, opened: Opened, settings: PredictSettings) -> None:
+        weights = opened.predictor.weights.items()
+        checksums = {name: zlib.crc32(value.flatten().view(torch.uint8).numpy().data) for name, value in weights}
+        deciding = settings.model_dump(exclude={"backbone", "trust_code"})
+        self._shared = digest([opened.predictor.card.model_dump(mode="json"), checksums, deciding])
+
+    def of(self, path: Path) -> str:
+        with reading(path):
+            return digest([self._shared, stamp(path)])
 
 
 def predict_video(
@@ -49,65 +94,20 @@ def predict_video(
     workspace: PathLike | None = None,
     *,
     out: PathLike | None = None,
+    format: str | None = None,
     overlay: PathLike | None = None,
     device: str = "auto",
     overwrite: bool = False,
 ) -> Predicted:
-    """Label a video with sliding windows. `out` is a CSV or JSON file, and gets a timeline picture beside it.
+    """Label a video. `out` is the segments' file or folder. Probabilities and a timeline go beside them.
 
     No workspace is needed. Only with `overwrite` is a file replaced that `predict` did not leave as it is.
     """
-    opened, path, settings = open_model(run, workspace, settings), user_path(video), settings or PredictSettings()
-    found, inputs = opened.predictor.card, (path, *opened.inputs)
-    table = picture = film = None
+    opened, path = open_model(run, workspace, settings), user_path(video)
+    inputs, outputs = (path, *opened.inputs), None
     if out is not None:
-        table = destination(
-            out, TABLES, inputs, lambda t: may_be_our_table(t) and not _imported(t, opened.workspace), overwrite
-        )
-        picture = destination(table.with_suffix(".png"), (".png",), inputs, is_our_timeline, overwrite)
-    if overlay is not None:
-        film = destination(overlay, (".mp4",), inputs, is_our_overlay, overwrite)
-    where = choose_device(device)
-    model = opened.predictor.model(where)
-
-    source = open_source(path, found, settings, opened.workspace)
-    slides = plan_windows(source.microseconds, found.sampling, found.clip_seconds, settings)
-    seconds, frames = edge_seconds(source.microseconds), len(slides.needed())
-    how = "as one clip" if slides.whole else f"in {len(slides.starts):,} windows"
-    log.info(f"Labelling {seconds[-1]:,.1f} s {how}, from {frames:,} of its {len(seconds) - 1:,} frames, on {where}.")
-
-    encoder = _load_encoder(found, where, settings.backbone)
-    labeller = Labeller(encoder, model)
-    with progress("Labelling", frames, "frames") as advance:
-        probed = labeller.probe(path, source, slides, film is not None, advance)
-    if not np.isfinite(probed.logits).all():
-        raise UserError(
-            f"The run {found.name} gives logits that are not finite on {path}. Its backbone ran in "
-            f"{encoder.identity.precision}: extract with --precision bfloat16 or float32, and train again."
-        )
-    segments = find_segments(slides, probed.logits, found.classes, seconds)
-
-    if table:
-        write_segments(table, segments, path, found.name, overwrite)
-    if film:
-        write_overlay(film, path, source, encoder.identity, segments, slides.pool, probed.masked)
-    spans = slides.pool[[[0, -1]] if slides.whole else slides.starts[:, None] + [0, slides.window - 1]]
-    return Predicted(segments, found.classes, probed.logits, spans, slides.whole, frames, table, picture, film)
-
-
-def _imported(table: Path, workspace: Workspace) -> bool:
-    manifest = earlier_manifest(workspace)
-    sources = [manifest.source, *(file.path for file in manifest.source_files)] if manifest else []
-    return any(source and source.resolve() == table.resolve() for source in sources)
-
-
-def _load_encoder(run: Card, device: torch.device, backbone: str | None) -> Encoder:
-    identity = run.backbone
-    if (precision := native_precision(identity.precision, device)) != identity.precision:
-        log.info(f"The run's tokens were made in {identity.precision}, which {device} lacks. Using float32.")
-    if backbone is None and Path(identity.backbone).is_absolute() and not Path(identity.backbone).is_dir():
-        raise UserError(
-            f"The run {run.name} was made with the backbone in {identity.backbone}, which is not on this machine. "
-            "Copy that folder here and give it as --backbone FOLDER."
-        )
-    return Encoder.matching(replace(identity, precision=precision), device, backbone)
+        if user_path(out).is_dir() or not user_path(out).suffix:
+            out = user_path(out) / table_name(path.stem, format)
+        outputs = Outputs.checked(out, format, inputs, imported_files(opened.workspace), overwrite)
+    film = None if overlay is None else destination(overlay, (".mp4",), inputs, is_our_overlay, overwrite)
+    return Session(opened, settings or PredictSettings(), choose_device(device)).predict(path, outputs, film)

@@ -50,19 +50,22 @@ class Card(Value):
     train_views: list[str] = []
     views: list[str] = []
     """All that it was trained or scored on."""
+    typical_embedding: list[float] = []
+    """The validation clips' mean, if there were any. A window that holds one whole action lies near it."""
 
     @classmethod
     def of(cls, run: Run) -> Self:
         require_model(run)
-        temperature = None
+        temperature, typical = None, []
         if run.validation:
             val = part_of(run.predictions(), "val")
             temperature = fit_temperature(vectors(val, "logits"), label_numbers(val["label"].to_pylist(), run.classes))
+            typical = vectors(val, "embedding").mean(0).tolist() if "embedding" in val.column_names else []
         dropped = _ABOUT_CLIPS - {"backbone"} if run.identity.network else _ABOUT_CLIPS
         settings = {name: value for name, value in run.settings.items() if name not in dropped}
         shared = run.model_dump(include=set(cls.model_fields)) | {"settings": settings}
         trained = [*run.identity.train_view, *run.identity.adapted_view]
-        shared |= {"train_views": trained, "views": sorted({*trained, *run.manifest})}
+        shared |= {"train_views": trained, "views": sorted({*trained, *run.manifest}), "typical_embedding": typical}
         return cls(**shared, name=run.name, mask_seed=_mask_seed(run), temperature=temperature)
 
     @property

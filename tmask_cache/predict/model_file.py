@@ -40,6 +40,7 @@ class _Limits(BaseModel):
     temperature: float | None = Field(gt=0)
     clip_seconds: _Seconds | None
     clip_range: tuple[_Seconds, _Seconds] | None
+    typical_embedding: list[float]
     mask_seed: int = Field(ge=0, lt=2**32)
 
 

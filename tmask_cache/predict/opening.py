@@ -20,6 +20,8 @@ class Opened:
     """Where cached tokens are looked for. It need not exist."""
     inputs: tuple[Path, ...]
     """The model's files, which no output may replace."""
+    path: Path
+    """What opens it again, from any folder."""
 
 
 def open_model(model: PathLike, workspace: PathLike | None, settings: PredictSettings | None = None) -> Opened:
@@ -33,8 +35,9 @@ def open_model(model: PathLike, workspace: PathLike | None, settings: PredictSet
         run = load_run(model, workspace)
         predictor, home, backbone = Predictor.of(run), run_workspace(run, workspace), settings.backbone
         inputs = (run.folder / RECORD, run.folder / CURVE)
+        path = run.folder
     card = with_backbone(predictor.card, backbone) if backbone else predictor.card
-    return Opened(replace(predictor, card=card), home, inputs)
+    return Opened(replace(predictor, card=card), home, inputs, path)
 
 
 def _names_a_file(model: PathLike) -> bool:

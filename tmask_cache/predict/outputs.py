@@ -1,54 +1,138 @@
-"""Segments as a table and as a picture. The picture records the table's checksum, so that an edit of it shows."""
+"""A video's segments, probabilities and picture. The picture records the table's checksum, so that an edit shows."""
 
 import csv
 import dataclasses
 import io
 import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
-from matplotlib import colormaps
-from matplotlib.figure import Figure
+import numpy as np
 
-from tmask_cache.predict.segments import Segment
-from tmask_cache.system.destinations import protect
-from tmask_cache.system.files import no_formula, replacing
+from tmask_cache.errors import UserError
+from tmask_cache.manifest.store import earlier_manifest
+from tmask_cache.predict.model import Card
+from tmask_cache.predict.segments import Probabilities, Segment
+from tmask_cache.predict.timeline import timeline
+from tmask_cache.predict.tools import as_elan, as_label_studio, as_webvtt
+from tmask_cache.system.destinations import destination, protect
+from tmask_cache.system.files import PathLike, no_formula, replacing, user_path
 from tmask_cache.system.pictures import like_first_release, picture_note, save_picture
+from tmask_cache.workspace import Workspace
 
 FORMAT_VERSION = 1
 TABLES = (".csv", ".json")
+"""What the first release wrote."""
 _COLUMNS = [field.name for field in dataclasses.fields(Segment)]
+_ARRAYS = ("format_version", "classes", "frames", "seconds", "probabilities")
 _PICTURE_WIDTH = 1500
-_MOST_INCHES = 60
-_LONGEST_NAME = 48
+# In the picture's note, beside the tables' names, none of which can hold a slash.
+_MADE = "/made"
 
 
-def write_segments(table: Path, segments: Sequence[Segment], video: Path, run: str, overwrite: bool) -> None:
-    """The table and its picture. If the disk has no room for both, neither is replaced."""
-    rows, picture = [dataclasses.asdict(segment) for segment in segments], table.with_suffix(".png")
-    described = {"format_version": FORMAT_VERSION, "video": str(video), "run": run, "segments": rows}
-    content = (json.dumps(described, indent=2) + "\n" if table.suffix.lower() == ".json" else _as_csv(rows)).encode()
-    if not overwrite:
-        protect(table, lambda path: _unedited(path) or path.read_bytes() == content)
-    checksums = (picture_note(picture) or {}) | {table.name: zlib.crc32(content)}
-    title = f"{video.name}, labelled by {run}".encode(errors="replace").decode()
-    with replacing(table) as partial_table, replacing(picture) as partial_picture:
-        partial_table.write_bytes(content)
-        save_picture(partial_picture, timeline(segments, title), checksums)
-
-
-def _as_csv(rows: list[dict]) -> str:
+def _as_csv(segments: Sequence[Segment], *_: object) -> bytes:
     writer = csv.DictWriter(text := io.StringIO(), _COLUMNS)
     writer.writeheader()
     writer.writerows(
-        row | {"label": no_formula(row["label"]), "confidence": round(row["confidence"], 4)} for row in rows
+        dataclasses.asdict(one) | {"label": no_formula(one.label), "confidence": round(one.confidence, 4)}
+        for one in segments
     )
-    return text.getvalue()
+    return text.getvalue().encode()
 
 
-def may_be_our_table(table: Path) -> bool:
-    """Where no checksum tells, `write_segments` decides: it replaces the table if it has the same to write."""
+def _as_json(segments: Sequence[Segment], video: Path, out: Path, model: str, classes: Sequence[str]) -> bytes:
+    rows = list(map(dataclasses.asdict, segments))
+    described = {"format_version": FORMAT_VERSION, "video": str(video), "run": model, "segments": rows}
+    return (json.dumps(described, indent=2) + "\n").encode()
+
+
+FORMATS: dict[str, tuple[str, Callable[[Sequence[Segment], Path, Path, str, Sequence[str]], bytes]]] = {
+    "csv": (".csv", _as_csv),
+    "json": (".json", _as_json),
+    "elan": (".eaf", as_elan),
+    "label-studio": (".json", as_label_studio),
+    "webvtt": (".vtt", as_webvtt),
+}
+
+
+def table_name(stem: str, format: str | None) -> str:
+    """What a video's segments are called where the user does not say."""
+    return f"{stem}-segments{_suffix(format or 'csv')}"
+
+
+def _suffix(format: str) -> str:
+    if format not in FORMATS:
+        raise UserError(f"There is no format {format!r}. Give --format one of: {', '.join(FORMATS)}.")
+    return FORMATS[format][0]
+
+
+def imported_files(workspace: Workspace) -> set[Path]:
+    manifest = earlier_manifest(workspace)
+    sources = [manifest.source, *(file.path for file in manifest.source_files)] if manifest else []
+    return {source.resolve() for source in sources if source}
+
+
+@dataclass(frozen=True)
+class Outputs:
+    table: Path
+    format: str
+    overwrite: bool
+
+    @property
+    def picture(self) -> Path:
+        return self.table.with_suffix(".png")
+
+    @property
+    def arrays(self) -> Path:
+        return self.table.with_suffix(".npz")
+
+    @classmethod
+    def checked(
+        cls, out: PathLike, format: str | None, inputs: Iterable[Path], imported: set[Path], overwrite: bool
+    ) -> Self:
+        """Without a `format`, the file's ending says which."""
+        by_suffix = {_suffix(name): name for name in ([format] if format else reversed(FORMATS))}
+        inputs, suffixes = tuple(inputs), sorted(by_suffix, key=lambda suffix: (suffix not in TABLES, suffix))
+        destination(out, suffixes, inputs, lambda t: _may_be_our_table(t) and t.resolve() not in imported, overwrite)
+        found = cls(user_path(out), by_suffix[user_path(out).suffix.lower()], overwrite)
+        destination(found.picture, (".png",), inputs, is_our_timeline, overwrite)
+        destination(found.arrays, (".npz",), inputs, _are_our_arrays, overwrite)
+        return found
+
+    def write(self, segments: Sequence[Segment], found: Probabilities, video: Path, card: Card, origin: str) -> None:
+        """If the disk has no room for all three, none is replaced. `origin` stands for all that decided them."""
+        table, content = self.table, FORMATS[self.format][1](segments, video, self.table, card.name, card.classes)
+        if not self.overwrite:
+            protect(table, lambda path: _unedited(path) or path.read_bytes() == content)
+        made = {"origin": origin, "format": self.format, "segments": list(map(dataclasses.astuple, segments))}
+        note = (picture_note(self.picture) or {}) | {table.name: zlib.crc32(content), _MADE: made}
+        title = f"{video.name}, labelled by {card.name}".encode(errors="replace").decode()
+        values = (FORMAT_VERSION, card.classes, found.frames, found.seconds, found.values)
+        # The picture takes its place last, since it says that the video is finished.
+        with replacing(self.picture) as picture, replacing(table) as text, replacing(self.arrays) as arrays:
+            text.write_bytes(content)
+            with arrays.open("wb") as file:
+                np.savez(file, **dict(zip(_ARRAYS, values, strict=True)))  # type: ignore[arg-type]
+            save_picture(picture, timeline(segments, found, card.classes, title), note)
+
+    def finished(self, origin: str) -> list[Segment] | None:
+        """The segments as they were written, if these files are from this origin. The table may have been edited."""
+        made = (picture_note(self.picture) or {}).get(_MADE, {})
+        same = (made.get("origin"), made.get("format")) == (origin, self.format)
+        whole = same and self.table.exists() and self.arrays.exists()
+        return [Segment(*values) for values in made["segments"]] if whole else None
+
+
+def _are_our_arrays(path: Path) -> bool:
+    with np.load(path, allow_pickle=False) as arrays:
+        return tuple(arrays) == _ARRAYS
+
+
+def _may_be_our_table(table: Path) -> bool:
+    """Where no checksum tells, `write` decides: it replaces the table if it has the same to write."""
     return _unedited(table) if table.name in (picture_note(table.with_suffix(".png")) or {}) else _has_our_form(table)
 
 
@@ -69,33 +153,4 @@ def _unedited(table: Path) -> bool:
 def _has_our_form(table: Path) -> bool:
     with table.open("rb") as file:
         start = file.read(100).decode(errors="replace")
-    return start.startswith((_as_csv([]), f'{{\n  "format_version": {FORMAT_VERSION},\n  "video": '))
-
-
-def class_colours(segments: Sequence[Segment]) -> dict[str, tuple[float, float, float]]:
-    """For the labels that occur, in sorted order. The dark half of the palette is used first."""
-    labels = sorted({segment.label for segment in segments})
-    return {label: colormaps["tab20"](2 * n % 20 + n // 10 % 2)[:3] for n, label in enumerate(labels)}
-
-
-def timeline(segments: Sequence[Segment], title: str) -> Figure:
-    """A row for each label that occurs, and the confidence below."""
-    colours = class_colours(segments)
-    inches = min(_MOST_INCHES, 0.3 + 0.26 * len(colours))
-    figure = Figure(figsize=(10, inches + 1.8), layout="constrained")
-    rows, below = figure.subplots(2, sharex=True, height_ratios=[inches, 0.8])
-    for row, (label, colour) in enumerate(colours.items()):
-        spans = [(segment.start, segment.end - segment.start) for segment in segments if segment.label == label]
-        # The outline keeps a segment in sight that is narrower than a pixel.
-        rows.broken_barh(spans, (row - 0.38, 0.76), color=colour, linewidth=0.4)
-    names = [label if len(label) <= _LONGEST_NAME else label[: _LONGEST_NAME - 1] + "…" for label in colours]
-    rows.set_yticks(range(len(colours)), names, parse_math=False, usetex=False)
-    rows.set_ylim(len(colours) - 0.4, -0.6)
-    rows.set_title(title, parse_math=False, usetex=False, fontsize="medium")
-    edges = [*(segment.start for segment in segments), segments[-1].end]
-    below.stairs([segment.confidence for segment in segments], edges, fill=True, color="#7fa8cf")
-    below.set(xlim=(0, edges[-1]), ylim=(0, 1), xlabel="Time (s)", ylabel="Confidence")
-    for axes in (rows, below):
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="x", alpha=0.25)
-    return figure
+    return start.startswith((_as_csv([]).decode(), f'{{\n  "format_version": {FORMAT_VERSION},\n  "video": '))

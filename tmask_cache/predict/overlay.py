@@ -1,4 +1,4 @@
-"""A copy of the video with each frame's label below it and its masked patches dimmed."""
+"""A copy of the video with each frame's label below it and all that the model does not see dimmed."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.videos import Video
-from tmask_cache.predict.outputs import class_colours
 from tmask_cache.predict.segments import Segment
+from tmask_cache.predict.timeline import class_colours
 from tmask_cache.system.files import replacing
 from tmask_cache.system.progress import progress
 from tmask_cache.video.decode import FrameReader
@@ -53,13 +53,20 @@ class _Canvas:
     def draw(self, picture: Picture, caption: Image.Image, masked: np.ndarray | None) -> Image.Image:
         image = Image.fromarray(upright(picture)).resize(self._size, Image.Resampling.BILINEAR)
         scale = np.tile(np.divide(self._size, picture.size), 2)
-        left, top, right, bottom = np.rint(fitted_box(*picture.size, self._fit) * scale).astype(int).tolist()
+        kept = np.array(picture.kept)
+        square = np.tile(kept[:2], 2) + fitted_box(*(kept[2:] - kept[:2]).tolist(), self._fit)
+        left, top, right, bottom = np.rint(square * scale).astype(int).tolist()
+        # With `pad`, the square reaches past the region.
+        x0, y0, x1, y1 = np.rint(square.clip(np.tile(kept[:2], 2), np.tile(kept[2:], 2)) * scale).astype(int).tolist()
+        seen, shade = Image.new("L", self._size), Image.new("L", self._size, _DIMMING)
         if masked is not None and right > left and bottom > top:
             grid = np.unpackbits(masked, count=self._side**2).reshape(self._side, -1) * np.uint8(_DIMMING)
-            shade = Image.fromarray(grid).resize((right - left, bottom - top), Image.Resampling.NEAREST)
-            image.paste("black", (left, top), shade)
-        if left > 0 or top > 0:
-            ImageDraw.Draw(image).rectangle((left - 1, top - 1, right, bottom), outline="white")
+            seen.paste(
+                Image.fromarray(grid).resize((right - left, bottom - top), Image.Resampling.NEAREST), (left, top)
+            )
+        shade.paste(seen.crop((x0, y0, x1, y1)), (x0, y0))
+        image.paste("black", (0, 0), shade)
+        ImageDraw.Draw(image).rectangle((x0 - 1, y0 - 1, x1, y1), outline="white")
         whole = Image.new("RGB", (self.width, self.height))
         whole.paste(image, ((self.width - image.width) // 2, 0))
         whole.paste(caption, (0, image.height))

@@ -1,31 +1,71 @@
 """Which frames of a new video are sampled, and how they form windows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from tmask_cache.errors import UserError
+from tmask_cache.errors import UserError, VideoError
 from tmask_cache.manifest.clips import SCHEMA
-from tmask_cache.manifest.sampling import frame_durations, on_grid, sample_clips
+from tmask_cache.manifest.sampling import frame_durations, on_grid, sample_clips, spread
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.settings import Sampling
+
+_CELLS_PER_CLIP = 8
+_MOST_LENGTHS = 8
+# As multiples of the median training clip, whose frames are the ones sampled.
+_ASSUMED_RANGE = (2 / 3, 3 / 2)
+_NARROWEST_RANGE = (3 / 4, 5 / 4)
+_WIDEST_RANGE = (3 / 8, 4)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The stretches that a search chooses from. The pool is cut into cells, and each length of tile ends with each.
+
+    Tiles may reach past either end of the video, which may cut an action short.
+    """
+
+    cuts: np.ndarray
+    """[cells + 1]: positions in the pool."""
+    lengths: np.ndarray
+    """In cells, ascending."""
+    windows: np.ndarray
+    """[lengths, ends, n]: the windows that stand for the tile which ends with each cell, or after the last."""
+    usual: float
+    """The cells of a median training clip."""
 
 
 @dataclass(frozen=True)
 class Slides:
-    """A window is `window` consecutive entries of `pool`."""
+    """A window is `window` entries of `pool`, spread evenly over a stretch of it."""
 
     window: int
     pool: np.ndarray
     """Source frame numbers, in order. They repeat where the video has fewer frames than a window wants."""
     starts: np.ndarray
-    """Each window's first position in the pool, in order."""
+    """Each window's first position in the pool."""
+    ends: np.ndarray
+    """Exclusive, and in order."""
     whole: bool
     """Whether the video is one clip, and these are its first, middle and last windows."""
+    tiles: Tiles | None = None
+
+    def places(self, windows: slice = slice(None)) -> np.ndarray:
+        return spread(self.starts[windows], self.ends[windows] - self.starts[windows], self.window)
 
     def frames(self, windows: slice = slice(None)) -> np.ndarray:
-        return self.pool[self.starts[windows, None] + np.arange(self.window)]
+        return self.pool[self.places(windows)]
+
+    @cached_property
+    def spans(self) -> np.ndarray:
+        """[windows, 2]: each one's first frame and its last."""
+        return self.pool[np.stack([self.starts, self.ends - 1], axis=1)]
+
+    def frame_edges(self, cuts: np.ndarray, first: int, end: int) -> np.ndarray:
+        """Cuts of the pool as cuts of the frames from `first` to `end`. A frame goes with the nearest sampled one."""
+        return np.concatenate([[first], (self.pool[cuts[1:-1] - 1] + self.pool[cuts[1:-1]]) // 2 + 1, [end]])
 
     def needed(self) -> np.ndarray:
         """Each frame that a window holds, once."""
@@ -39,44 +79,94 @@ def edge_seconds(microseconds: np.ndarray) -> np.ndarray:
 
 
 def plan_windows(
-    microseconds: np.ndarray, sampling: Sampling, clip_seconds: float | None, settings: PredictSettings
+    microseconds: np.ndarray,
+    sampling: Sampling,
+    clip_seconds: float | None,
+    settings: PredictSettings,
+    clip_range: tuple[float, float] | None = None,
+    sparse: bool = False,
 ) -> Slides:
-    """`clip_seconds` is how long a typical training clip lasts."""
-    window = sampling.frames
-    stride = settings.stride or max(1, window // 4)
-    if stride > window:
-        raise UserError(f"--stride is {stride}, which would leave gaps between windows. Give 1 to {window}.")
+    """`clip_seconds` and `clip_range` are a run's. With `sparse`, a search makes do with fewer windows."""
+    window, stride, sliding = sampling.frames, window_stride(sampling, settings), settings.sliding
     duration = float(edge_seconds(microseconds)[-1])
-    sliding = settings.stride is not None or settings.window_seconds is not None
-    if settings.whole and sliding:
-        raise UserError("--whole makes one clip of the video, so --stride and --window-seconds do not apply. Drop one.")
     if settings.whole or len(microseconds) < 2 or (not sliding and duration < 2 * (clip_seconds or 0)):
         return _one_clip(microseconds, sampling)
-    if sampling.sampling == "window" and settings.window_seconds is None:
+    gridded = sampling.sampling == "window" and settings.window_seconds is None
+    if gridded and clip_seconds and not sliding and clip_seconds > 2 * duration / (len(microseconds) - 1):
+        # Clips that are shorter than a window were spread in training too.
+        gridded = clip_seconds * sampling.fps > _NARROWEST_RANGE[0] * window
+    if gridded:
         pool = np.flatnonzero(on_grid(microseconds, sampling.fps, np.array([len(microseconds)])))
     else:
         pool = _even_pool(microseconds, window, settings.window_seconds or clip_seconds)
     if len(pool) <= window:
         return _one_clip(microseconds, sampling)
-    last = len(pool) - window
-    return Slides(window, pool, np.append(np.arange(0, last, stride), last), whole=False)
+    if clip_seconds and not sliding:
+        usual = clip_seconds * len(pool) / duration if gridded else window
+        shares = _ASSUMED_RANGE if clip_range is None else np.divide(clip_range, clip_seconds)
+        return _search(pool, window, usual, np.clip(shares, *_WIDEST_RANGE), gridded, sparse)
+    starts = np.append(np.arange(0, len(pool) - window, stride), len(pool) - window)
+    return Slides(window, pool, starts, starts + window, whole=False)
+
+
+def window_stride(sampling: Sampling, settings: PredictSettings) -> int:
+    """Sampled frames from one sliding window to the next. Settings that no video could meet are refused here."""
+    window = sampling.frames
+    if (stride := settings.stride or max(1, window // 4)) > window:
+        raise UserError(f"--stride is {stride}, which would leave gaps between windows. Give 1 to {window}.")
+    if settings.whole and settings.sliding:
+        raise UserError("--whole makes one clip of the video, so --stride and --window-seconds do not apply. Drop one.")
+    return stride
+
+
+def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gridded: bool, sparse: bool) -> Slides:
+    """Each tile gets the windows that it would have as a clip, rounded so that tiles share them.
+
+    A median training clip has `usual` entries of the pool, and the others have between `shares` of that.
+    """
+    cell = max(1, round(usual / _CELLS_PER_CLIP))
+    cuts = np.append(np.arange(0, len(pool), cell), len(pool))
+    # Clips of one length would leave the tiling no freedom, so tiles may differ more than their windows.
+    low, high = min(shares[0], _NARROWEST_RANGE[0]), max(shares[1], _NARROWEST_RANGE[1])
+    lengths = np.unique(np.rint(np.geomspace(low, high, _MOST_LENGTHS) * usual / cell).clip(1)).astype(np.int64)
+    sizes = lengths * cell
+    middles = np.arange(1, len(cuts) + lengths[-1] - 1) * cell - sizes[:, None] / 2
+
+    seen = np.clip(sizes, *np.rint(shares * usual))
+    if sparse:
+        few = np.rint(usual * np.array([shares[0] ** 0.6, 1, shares[1] ** 0.6]))
+        seen = few[np.abs(seen[:, None] - few).argmin(1)]
+    seen = seen.clip(2, len(pool)).astype(np.int64)[:, None, None]
+    held = np.minimum(seen, window) if gridded else seen
+    offsets = (seen - held) * np.array([0, 0.5, 1] if gridded else [0])
+    step = min(cell, max(1, window // 4)) * (1 + sparse)
+    starts = np.clip(middles[..., None] - seen / 2, 0, len(pool) - seen) + offsets
+    starts = np.minimum(np.floor(starts / step + 0.5).astype(np.int64) * step, len(pool) - held)
+    distinct, windows = np.unique((starts + held) * (len(pool) + 1) + starts, return_inverse=True)
+    ends, firsts = np.divmod(distinct, len(pool) + 1)
+    return Slides(window, pool, firsts, ends, False, Tiles(cuts, lengths, windows.reshape(starts.shape), usual / cell))
 
 
 def _one_clip(microseconds: np.ndarray, sampling: Sampling) -> Slides:
     _, pools = sample_clips(pa.Table.from_pylist([{"video": ""}], SCHEMA), {"": microseconds}, sampling)
-    return Slides(sampling.frames, pools.frames, pools.test_windows()[0], whole=True)
+    starts = pools.test_windows()[0]
+    return Slides(sampling.frames, pools.frames, starts, starts + sampling.frames, whole=True)
 
 
 def _even_pool(microseconds: np.ndarray, window: int, seconds: float | None) -> np.ndarray:
     """Frames as far apart as those of a clip that lasts `seconds`. On one grid, overlapping windows share them."""
-    interval = microseconds[-1] / (len(microseconds) - 1)
+    step = spread_step(microseconds[-1] / (len(microseconds) - 1), window, seconds)
+    ticks = np.linspace(0, microseconds[-1], round(microseconds[-1] / step) + 1)
+    return np.rint(np.interp(ticks, microseconds, np.arange(len(microseconds)))).astype(np.int64)
+
+
+def spread_step(interval: float, window: int, seconds: float | None) -> float:
+    """Microseconds between the sampled frames of a window, where source frames are `interval` apart."""
     if seconds is None or seconds * 1e6 < 2 * interval:
         found = "The run does not say how long its clips are" if seconds is None else f"A window lasts {seconds:g} s"
-        raise UserError(
+        raise VideoError(
             f"{found}, and two frames of this video last {2 * interval / 1e6:.4g} s. "
             "Give --window-seconds, at least that long."
         )
     # A clip's last frame is shown one interval before the clip ends.
-    step = (seconds * 1e6 - interval) / (window - 1)
-    ticks = np.linspace(0, microseconds[-1], round(microseconds[-1] / step) + 1)
-    return np.rint(np.interp(ticks, microseconds, np.arange(len(microseconds)))).astype(np.int64)
+    return (seconds * 1e6 - interval) / (window - 1)

@@ -40,10 +40,26 @@ class TempoProbe(StackableProbe):
             scores = scores.unflatten(1, probes_and_heads).masked_fill(masked, -torch.inf).flatten(1, 2)
         attention = scores.softmax(-1).to(x.dtype).unflatten(0, (count, frames))
         background = torch.bmm(x.new_full((count, 1, frames), 1 / frames), x.flatten(2)).view(count, patches, -1)
-        pooled = attention @ x
-        moving = pooled - torch.bmm(attention.flatten(1, 2), background).view_as(pooled)
+        return self._describe(weights["value_weight"], attention, attention @ x, background)
 
-        to_value = (weights["value_weight"] / self.token_rms).to(x.dtype)
+    def pool_frames(self, tokens: Tensor, frames: Tensor, keep: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For windows that overlap: the attention and pooled rows of `tokens[frames]`, each under its own mask."""
+        scores = (tokens @ (self.directions / self.token_rms).to(tokens.dtype).T).mT[frames].float()
+        if keep is not None:
+            scores = scores.masked_fill(~pooled_tokens(keep)[:, None], -torch.inf)
+        attention = scores.softmax(-1).to(tokens.dtype)
+        pieces = zip(*(rows.split(max(1, len(tokens) // 4)) for rows in (attention, frames)), strict=True)
+        return attention, torch.cat([some @ tokens.index_select(0, numbers) for some, numbers in pieces])
+
+    def embed_pooled(self, tokens: Tensor, places: Tensor, attention: Tensor, pooled: Tensor) -> Tensor:
+        """`embed` of `tokens[places]`, given what `pool_frames` made of each of those frames. No token is copied."""
+        shares = F.one_hot(places, len(tokens)).sum(1) / places.shape[1]
+        background = (shares.to(tokens.dtype) @ tokens.flatten(1)).unflatten(1, tokens.shape[1:])
+        return self._describe(self.value_weight[None], attention, pooled, background)[0]
+
+    def _describe(self, value_weight: Tensor, attention: Tensor, pooled: Tensor, background: Tensor) -> Tensor:
+        moving = pooled - torch.bmm(attention.flatten(1, 2), background).view_as(pooled)
+        to_value, probes_and_heads = (value_weight / self.token_rms).to(pooled.dtype), value_weight.shape[:2]
         appearance, moving = (
             torch.einsum("...phd,phde->p...he", rows.unflatten(-2, probes_and_heads), to_value).flatten(-2).float()
             for rows in (pooled.mean(1), moving)

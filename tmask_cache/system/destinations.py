@@ -8,6 +8,10 @@ from tmask_cache.errors import UserError
 from tmask_cache.system.files import PathLike, user_path
 
 
+class Protected(UserError):
+    """An output would replace a file that is the user's."""
+
+
 def destination(
     typed: PathLike,
     suffixes: Sequence[str],
@@ -40,7 +44,7 @@ def protect(path: Path, ours: Callable[[Path], bool]) -> None:
             return
     except Exception:  # Each library fails in its own way on a file of another kind.
         pass
-    raise UserError(
+    raise Protected(
         f"{path} exists, and tmask-cache did not write it or it has since been edited or imported. "
         "Move it, write elsewhere, or add --overwrite to replace it."
     )

@@ -23,6 +23,8 @@ _FORMATS = (
 )
 # Without a container, these have a rate only if the codec states one. FFmpeg makes one up for the others.
 _BARE = ("h264", "hevc", "m4v", "mpegvideo", "mjpeg", "jpeg_pipe", "obu")
+# FFmpeg would read five seconds of a live stream before it gave the first frame.
+_PROMPTLY = {"analyzeduration": "500000"}
 # Before version 19, PyAV refuses a file whose title is not UTF-8 unless it is given this, which 19 does not take.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
 
@@ -61,21 +63,28 @@ def reading(path: Path) -> Iterator[None]:
 class VideoFile:
     """The main video stream of a file. Packets are numbered from 0, in the order they are stored."""
 
-    def __init__(self, path: Path, threads: int = 1, hwaccel: HWAccel | None = None) -> None:
+    def __init__(self, path: Path, threads: int = 1, hwaccel: HWAccel | None = None, pipe: Any = None) -> None:
+        """With `pipe`, which has `read`, the path is only a name for messages."""
         self.path = path
         try:
             self.container = av.open(
-                f"file:{path.absolute()}",
-                container_options={"protocol_whitelist": "file", "format_whitelist": _FORMATS},
+                pipe or f"file:{path.absolute()}",
+                container_options={"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+                | (_PROMPTLY if pipe else {}),
                 hwaccel=hwaccel,
                 **_ANY_METADATA,
             )
         except av.FFmpegError as error:
             if hwaccel or isinstance(error, FileNotFoundError | PermissionError):
                 raise
+            expected = (
+                "MPEG-TS, Matroska or another form that is read from its start"
+                if pipe
+                else "a whole video file such as MP4, MKV or AVI, not a playlist, or a folder of images"
+            )
             raise VideoError(
-                f"{path} is not a video that can be opened ({error.strerror}). Expected a whole video file such as "
-                "MP4, MKV or AVI, not a playlist, or a folder of images. Check that it plays."
+                f"{path} is not a video that can be opened ({error.strerror}). Expected {expected}. "
+                "Check that it plays."
             ) from None
         self.streams = [s for s in self.container.streams.video if not s.disposition & Disposition.attached_pic]
         try:

@@ -1,0 +1,92 @@
+"""Overlapping windows through a model. What they have in common is computed once."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tmask_cache.cache.quantise import dequantise
+from tmask_cache.cache.settings import PIXELS
+from tmask_cache.data.batches import MEASURED_AT_ONCE, Rows, window_means
+from tmask_cache.data.windows import Batch
+from tmask_cache.predict.frames import Frames
+from tmask_cache.probes.base import inverse_norm
+from tmask_cache.probes.tempo import TempoProbe
+from tmask_cache.system.hardware import DTYPES, to_device
+from tmask_cache.tmask.distance import token_distances
+from tmask_cache.train.inference import embed_batch
+from tmask_cache.train.model import Masks, Model, Single, needs_of
+
+WINDOWS_AT_ONCE = {"cpu": 2, "mps": 4, "cuda": 16}
+# Where a window needs no copy of its tokens, this many times as many.
+_WITHOUT_COPIES = 16
+# These rules mask a frame by nothing but the frame before it.
+_PAIRWISE = ("tmask", "topk")
+
+Embedded = Iterator[tuple[slice, Tensor, Tensor | None]]
+"""Some of the windows, their embeddings, and the tokens that were kept."""
+
+
+@torch.no_grad()
+def embed_windows(model: Model, frames: Frames, held: Rows, places: np.ndarray, seeds: np.ndarray) -> Embedded:
+    """`places` is [windows, frames]: rows of `held`."""
+    if PIXELS not in held:
+        yield from _from_tokens(model, held, places, seeds, frames.device)
+        return
+    for some in _slices(len(places), WINDOWS_AT_ONCE[frames.device.type]):
+        pixels = held[PIXELS][to_device(places[some], frames.device)]
+        if frames.by_window:
+            rows = frames.encode(pixels)
+            steps = np.arange(len(rows["tokens"])).reshape(len(pixels), -1)
+            ((_, embeddings, keep),) = _from_tokens(model, rows, steps, seeds[some], frames.device)
+            yield some, embeddings, keep
+        else:
+            yield some, *_embed(model, Batch(seeds[some], pixels))
+
+
+def _from_tokens(model: Model, held: Rows, places: np.ndarray, seeds: np.ndarray, device: torch.device) -> Embedded:
+    needs, at_once, on_device = needs_of([model]), WINDOWS_AT_ONCE[device.type], to_device(places, device)
+    if not needs.patches:
+        yield slice(0, len(places)), *_embed(model, Batch(seeds, window_means(held["pooled"], on_device)))
+        return
+    exact = dequantise(held["tokens"], held.get("scale"))
+    tokens, norms = exact.to(DTYPES[model.precision]), inverse_norm(exact) if needs.inverse_norm else None
+    # A frame with the one before it in its window, or with -1 where it is the first.
+    codes = (np.pad(places[:, :-1], ((0, 0), (1, 0)), constant_values=-1) + 1) * len(exact) + places
+    distinct, pair_of = np.unique(codes, return_inverse=True)
+    pairs = to_device(np.stack([distinct // len(exact) - 1, distinct % len(exact)], axis=1), device)
+    pair_of = to_device(pair_of.reshape(places.shape), device)
+    distances = None
+    if needs.distances:
+        pieces = pairs.clamp(min=0).split(max(1, MEASURED_AT_ONCE[exact.is_cpu] // (2 * exact[0].numel())))
+        distances = torch.cat([token_distances(_gather(exact, piece)) for piece in pieces])
+
+    if type(model.probe) is TempoProbe and (not model.mask or model.mask.rule in _PAIRWISE):
+        keep = None
+        if model.mask and distances is not None:
+            keep = model.mask.keep(tokens, distances, seeds)[:, 1] | (pairs[:, :1] < 0)
+        pooling = model.probe.pool_frames(tokens, pairs[:, 1], keep)
+        for some in _slices(len(places), at_once * _WITHOUT_COPIES):
+            embeddings = model.probe.embed_pooled(tokens, on_device[some], *(one[pair_of[some]] for one in pooling))
+            yield some, embeddings, None if keep is None else keep[pair_of[some]]
+        return
+    for some in _slices(len(places), at_once):
+        measures = (
+            None if distances is None else distances[pair_of[some, 1:], 0],
+            None if norms is None else norms[on_device[some]],
+        )
+        yield some, *_embed(model, Batch(seeds[some], _gather(tokens, on_device[some]), *measures))
+
+
+def _embed(model: Model, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    masks = Masks()
+    return embed_batch(Single(model), batch, masks)[0][:, 0], model.keep(batch, masks)
+
+
+def _gather(rows: Tensor, places: Tensor) -> Tensor:
+    return rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]

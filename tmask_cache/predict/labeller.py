@@ -1,0 +1,146 @@
+"""Decode, encode and probe a video from start to end, holding only the frames that the next windows need."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tmask_cache.cache.reader import TokenCache
+from tmask_cache.cache.videos import Video
+from tmask_cache.data.windows import window_seeds
+from tmask_cache.errors import UserError
+from tmask_cache.predict.embedding import embed_windows
+from tmask_cache.predict.frames import Frames
+from tmask_cache.predict.model import Predictor
+from tmask_cache.predict.segments import Probabilities, Segment, find_segments, over_time
+from tmask_cache.predict.settings import PredictSettings
+from tmask_cache.predict.windows import Slides, edge_seconds, plan_windows
+from tmask_cache.probes.tempo import TempoProbe
+from tmask_cache.system.progress import log, progress
+
+
+@dataclass(frozen=True)
+class Probed:
+    logits: np.ndarray
+    """[windows, classes], or one row where the video is one clip."""
+    likeness: np.ndarray
+    """[windows]: how much each is like a whole clip, whatever its class."""
+    masked: np.ndarray | None
+    """[pool positions, patches / 8]: a set bit for each masked patch. Kept only when asked for."""
+
+
+@dataclass(frozen=True)
+class Labelled:
+    segments: list[Segment]
+    probabilities: Probabilities
+    slides: Slides
+    probed: Probed
+    frames_encoded: int
+
+
+class Labeller:
+    """A model on a device, for any number of videos."""
+
+    def __init__(self, predictor: Predictor, device: torch.device, cache: TokenCache | None = None) -> None:
+        self.card, self.model = predictor.card, predictor.model(device)
+        self.frames = Frames(self.card, device, cache)
+        self._typical = torch.tensor(self.card.typical_embedding, device=device)
+
+    def plan(self, microseconds: np.ndarray, settings: PredictSettings) -> Slides:
+        costly = self.frames.pixels or self.model.probe.attends_between_tokens
+        card = self.card
+        return plan_windows(microseconds, card.sampling, card.clip_seconds, settings, card.clip_range, costly)
+
+    def label(
+        self, path: Path, video: Video, settings: PredictSettings, masks: bool = False, frames: range | None = None
+    ) -> Labelled:
+        """The whole video, or these of its frames."""
+        frames, seconds = frames or range(len(video.microseconds)), edge_seconds(video.microseconds)
+        slides = self.plan(video.microseconds[frames.start : frames.stop] - video.microseconds[frames.start], settings)
+        slides = replace(slides, pool=slides.pool + frames.start)
+        needed = slides.needed()
+        cached = int((self.frames.cached(video, needed) >= 0).sum())
+        how = "as one clip" if slides.whole else f"in {len(slides.starts):,} windows"
+        log.info(
+            f"Labelling {seconds[frames.stop] - seconds[frames.start]:,.1f} s of {path.name} {how}, from "
+            f"{len(needed):,} of its {len(frames):,} frames{f' ({cached:,} cached)' * bool(cached)}, on "
+            f"{self.frames.device}."
+        )
+        with progress("Labelling", len(needed), "frames") as advance:
+            probed = self.probe(path, video, slides, masks, advance)
+        found = over_time(slides, self.calibrated(probed.logits, path), probed.likeness, seconds, frames)
+        shortest = settings.min_seconds
+        if shortest is None:
+            tiles = slides.tiles
+            shortest = (self.card.clip_seconds or 0) * tiles.lengths[0] / tiles.usual / 2 if tiles else 0
+        segments = find_segments(found, self.card.classes, shortest, settings.min_confidence)
+        return Labelled(segments, found, slides, probed, len(needed) - cached)
+
+    def calibrated(self, logits: np.ndarray, source: object) -> np.ndarray:
+        if not np.isfinite(logits).all():
+            raise UserError(
+                f"The run {self.card.name} gives logits that are not finite on {source}. Its tokens were made in "
+                f"{self.card.backbone.precision}: extract with --precision bfloat16 or float32, and train again."
+            )
+        return logits / (self.card.temperature or 1)
+
+    def probe(self, path: Path, video: Video, slides: Slides, masks: bool, advance: Callable[[int], None]) -> Probed:
+        firsts, lasts = slides.spans.T
+        earliest = np.minimum.accumulate(firsts[::-1])[::-1]
+        # One array for all: small ones kept between the large ones would fragment the heap.
+        outputs = np.empty((len(firsts), len(self.card.classes) + 1), np.float32)
+        record = _MaskRecord(slides, self.card.backbone.patches) if masks and self.model.mask else None
+        held, numbers, done, embeddings = dict[str, Tensor](), np.empty(0, np.int64), 0, list[Tensor]()
+        with closing(self.frames.read(path, video, slides.needed())) as pieces:
+            for frames, rows in pieces:
+                spent = int(np.searchsorted(numbers, earliest[min(done, len(firsts) - 1)]))
+                held = {name: torch.cat([held[name][spent:], new]) if held else new for name, new in rows.items()}
+                numbers = np.append(numbers[spent:], frames)
+                ready = slice(done, int(np.searchsorted(lasts, frames[-1], side="right")))
+                if ready.stop > done:
+                    places = np.searchsorted(numbers, slides.frames(ready))
+                    seeds, parts = window_seeds(self.model.seed, video.id, firsts[ready]), []
+                    for some, part, keep in embed_windows(self.model, self.frames, held, places, seeds):
+                        parts.append(part)
+                        if record and keep is not None:
+                            record.add(slice(done + some.start, done + some.stop), keep)
+                    outputs[ready] = self._outputs(embedded := torch.cat(parts))
+                    embeddings += [embedded] if slides.whole else []
+                done = ready.stop
+                advance(len(frames))
+        if slides.whole:
+            outputs = self._outputs(torch.cat(embeddings).mean(0, keepdim=True))
+        return Probed(outputs[:, :-1], outputs[:, -1], record and record.masked)
+
+    def _outputs(self, embeddings: Tensor) -> np.ndarray:
+        """The logits, and then the likeness."""
+        logits = self.model.logits(embeddings)
+        likeness = torch.zeros(len(logits))
+        # Other probes' embeddings are mostly appearance, and the same measure misleads their search.
+        if isinstance(self.model.probe, TempoProbe):
+            known = self._typical.shape == embeddings.shape[1:]
+            # Training pushes all the logits of a typical clip down, so their mean is a rougher form of the same.
+            likeness = torch.cosine_similarity(embeddings, self._typical[None]).cpu() if known else -logits.mean(1)
+        return torch.column_stack([logits, likeness]).numpy()
+
+
+class _MaskRecord:
+    """Each sampled frame's mask, from the windows whose frames lie most nearly side by side in the pool."""
+
+    def __init__(self, slides: Slides, patches: int) -> None:
+        self._slides, self._seen = slides, np.zeros(len(slides.pool), bool)
+        misfit = np.abs(slides.ends - slides.starts - slides.window)
+        self._shown = misfit == misfit.min()
+        self.masked = np.zeros((len(slides.pool), -(-patches // 8)), np.uint8)
+
+    def add(self, windows: slice, keep: Tensor) -> None:
+        """A window's first frame has no distance, so its mask counts only where no earlier window holds that frame."""
+        shown, tubelet = self._shown[windows], self._slides.window // keep.shape[1]
+        masks = np.packbits(~keep.cpu().numpy()[shown], axis=-1).repeat(tubelet, axis=1)
+        for places, bits in zip(self._slides.places(windows)[shown], masks, strict=True):
+            new = slice(tubelet * int(self._seen[places[0]]), None)
+            self.masked[places[new]], self._seen[places] = bits[new], True

@@ -81,6 +81,9 @@ def _tenfold_rows(folder: Path, rig: Rig) -> Iterator[Row]:
     yield row("tmask-cache sweep views, 2 runs", partial(afresh, ["sweep", "views"]))
     run = min(workspace.runs.iterdir()).name
     yield row("tmask-cache evaluate --fuse", partial(_run, workspace, ["evaluate", run, "--fuse", *device]))
+    sides = ["train_view=view0", "train_view=view1"]
+    yield row("tmask-cache compare", partial(_run, workspace, ["compare", *sides]))
+    yield row("tmask-cache report, 2 runs", partial(_run, workspace, ["report"]))
 
 
 def _run(workspace: Workspace, words: list[str]) -> None:

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tmask_cache.cache.choice import cache_paths
 from tmask_cache.cache.reader import TokenCache
 from tmask_cache.data.clip_set import locate_clips
 from tmask_cache.errors import UserError
-from tmask_cache.manifest.clips import SCHEMA, Manifest
-from tmask_cache.report.methods import grouped
+from tmask_cache.manifest.clips import SCHEMA, Manifest, flags
 from tmask_cache.report.strips import Strip, load_strips, save_strips
 from tmask_cache.runs.code import Code
 from tmask_cache.runs.record import Run
@@ -38,16 +38,14 @@ def make_strips(workspace: Workspace, manifest: Manifest, run: Run) -> None:
 def _examples(run: Run) -> list[dict]:
     """One test clip per view: a full one that is masked as much as is typical, and the same event where filmed."""
     columns = ["video", "start_frame", "end_frame", "view", "event", "label", "short", "masked_share"]
-    views = grouped(part_of(run.predictions(), "test").select(columns).to_pylist(), lambda clip: clip["view"])
+    tested = part_of(run.predictions([*columns, "part"]), "test").select(columns)
     examples: list[dict] = []
     for view in run.test.views if run.test else ():
-        typical = np.median([clip["masked_share"] for clip in views[view]])
-        event = examples[0]["event"] if examples else None
-        ranks = [
-            (event is not None and clip["event"] != event, clip["short"], abs(clip["masked_share"] - typical))
-            for clip in views[view]
-        ]
-        examples.append(views[view][ranks.index(min(ranks))])
+        clips = tested.filter(pc.equal(tested["view"], view))
+        event, shares = examples[0]["event"] if examples else None, clips["masked_share"].to_numpy()
+        elsewhere = ~flags(pc.equal(clips["event"], pa.scalar(event, pa.string())))
+        best = np.lexsort((abs(shares - np.median(shares)), flags(clips["short"]), elsewhere))[0]
+        examples += clips.slice(best, 1).to_pylist()
     return examples
 
 

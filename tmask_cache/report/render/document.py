@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from tmask_cache.runs.pooling import Interval
+
+if TYPE_CHECKING:  # `compare` uses the report's methods, and draws nothing.
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Plot:
     name: str
     title: str
     caption: str
-    figure: Figure
+    figure: "Figure"
 
 
 Block = Table | Plot | str

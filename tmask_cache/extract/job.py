@@ -135,9 +135,9 @@ def extract_tokens(
         estimated_videos=estimated,
     )
     _announce(done, len(clips), targets, workers)
-    for cache in (cache for cache in pixels if cache.path not in unfilled):
-        if held := sum(int((cache.index.rows(one.frame_keys) >= 0).sum()) for one in todo):
-            log.info(f"{cache.path.name} holds the pixels of {held:,} of them, which need no decoding.")
+    for stored in (cache for cache in pixels if cache.path not in unfilled):
+        if held := sum(int((stored.index.rows(one.frame_keys) >= 0).sum()) for one in todo):
+            log.info(f"{stored.path.name} holds the pixels of {held:,} of them, which need no decoding.")
     _check_disk(done)
 
     if not dry_run and (videos or any(caches)):

@@ -48,7 +48,7 @@ class Pass:
 
     def remaining(self) -> "Pass":
         """What is still to do. A cache that lacks nothing must not make its backbone run, or run deeper."""
-        needed, unfilled = self.lacking.any(0), np.flatnonzero(self.lacking.any(1)).tolist()
+        needed, unfilled = np.asarray(self.lacking.any(0)), np.flatnonzero(self.lacking.any(1)).tolist()
         lacking, windows = self.lacking[unfilled][:, needed], self.windows
         if windows is not None:
             windows = windows[needed[:: windows.shape[1] // self.frames_per_row]]

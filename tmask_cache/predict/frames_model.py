@@ -58,7 +58,7 @@ class FramesModel(nn.Module):
             pictures = (av.VideoFrame.from_ndarray(rgb, "rgb24") for rgb in frames.flatten(0, 1).cpu().numpy())
             squares = np.stack([resize(Picture(one, region=self.region)) for one in pictures])
             frames = torch.from_numpy(squares).unflatten(0, shape[:2])
-        return frames.to(self.mean.device)
+        return torch.as_tensor(frames, device=self.mean.device)
 
     def clips(self, squares: Tensor) -> Clips:
         """What the probe is shown. Nothing here depends on a value or on the number of clips, so it can be traced."""

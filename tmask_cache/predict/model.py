@@ -63,7 +63,7 @@ class Card(Value):
             typical = vectors(val, "embedding").mean(0).tolist() if "embedding" in val.column_names else []
         dropped = _ABOUT_CLIPS - {"backbone"} if run.identity.network else _ABOUT_CLIPS
         settings = {name: value for name, value in run.settings.items() if name not in dropped}
-        shared = run.model_dump(include=set(cls.model_fields)) | {"settings": settings}
+        shared: dict[str, Any] = run.model_dump(include=set(cls.model_fields)) | {"settings": settings}
         trained = [*run.identity.train_view, *run.identity.adapted_view]
         shared |= {"train_views": trained, "views": sorted({*trained, *run.manifest}), "typical_embedding": typical}
         return cls(**shared, name=run.name, mask_seed=_mask_seed(run), temperature=temperature)

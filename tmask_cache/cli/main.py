@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tmask_cache.cli import (
+    adapting,
     benchmarking,
     comparing,
     exporting,
@@ -35,6 +36,7 @@ for group in (
     probing,
     sweeping,
     finetuning,
+    adapting,
     comparing,
     studying,
     predicting,

@@ -73,13 +73,13 @@ def _offset_header(sheet: Sheet, columns: Columns, typed: Mapping[str, str]) -> 
     free = [h for h in sheet.columns if header_key(h) not in typed and not (onset and bound_of(h))]
     if found := sheet.named({header: header for header in free}).find(*_OFFSETS):
         return found
-    refuse_misspelt(sheet, free, ["offset"])
     for header in free:
         if any(word in header_key(header) for word in ("offset", "delay", "sync")):
             raise UserError(
                 f"{sheet.header_row}, column {header!r}: it may be an offset, which must be in seconds. If it is, give "
                 f"{column_option('offset', header)}; if it is no offset, {column_option(IGNORE, header)}."
             )
+    refuse_misspelt(sheet, free, ["offset"])
     return None
 
 

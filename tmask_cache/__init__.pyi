@@ -43,6 +43,7 @@ from .predict.job import predict_video as predict_video
 from .predict.live import predict_stream as predict_stream
 from .predict.many import predict_videos as predict_videos
 from .predict.settings import PredictSettings as PredictSettings
+from .predict.untrimmed import evaluate_untrimmed as evaluate_untrimmed
 from .probes.attentive import AttentiveProbe as AttentiveProbe
 from .probes.base import Clips as Clips
 from .probes.base import Probe as Probe

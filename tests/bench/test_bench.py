@@ -19,6 +19,7 @@ def test_every_benchmark_runs_and_leaves_nothing_behind(tmp_path, device):
     )
     assert all(row["speed_up"] == row["ours"] / row["baseline"] for row in compared.values())
     assert {"pixel batches, held in memory", "st-adapter on dinov2-small, whole steps"} <= set(compared)
+    assert sum(row["unit"] == "% of encoding" for row in found["rows"]) == 2
     assert len(found["ceilings"]) >= 3
     assert not list(world.workspace.iterdir())
 

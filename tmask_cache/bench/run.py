@@ -13,6 +13,7 @@ import torch
 from tmask_cache.bench.commands import command_rows
 from tmask_cache.bench.extraction import FLOPS_PER_FRAME, decoding_rows, extraction_rows, make_video
 from tmask_cache.bench.finetuning import finetune_rows
+from tmask_cache.bench.predicting import predict_rows
 from tmask_cache.bench.storage import reading_rows
 from tmask_cache.bench.timing import Rig, Row
 from tmask_cache.bench.training import paper_shaped_data, training_rows
@@ -24,8 +25,8 @@ from tmask_cache.system.progress import log
 from tmask_cache.system.resources import cores
 from tmask_cache.workspace import Workspace
 
-GROUPS = ("training", "extraction", "decoding", "reading", "finetune", "commands")
-QUICK_GROUPS = GROUPS[:-1]
+GROUPS = ("training", "extraction", "decoding", "reading", "finetune", "predict", "commands")
+QUICK_GROUPS = GROUPS[:-2]
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def run_bench(
             "decoding": lambda: decoding_rows(make_video(folder, rig), rig),
             "reading": lambda: reading_rows(data(), rig),
             "finetune": lambda: finetune_rows(folder / "pixels", rig),
+            "predict": lambda: predict_rows(folder / "predict", rig),
             "commands": lambda: command_rows(folder / "large", data(), rig),
         }
         for group in only or (QUICK_GROUPS if quick else GROUPS):

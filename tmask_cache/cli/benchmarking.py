@@ -17,7 +17,7 @@ def bench(
     workspace: str | None,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="training, extraction, decoding, reading, finetune or commands; repeatable."),
+        typer.Option(help="training, extraction, decoding, reading, finetune, predict or commands; repeatable."),
     ] = None,
     device: Annotated[str, typer.Option(help=Compute.model_fields["device"].description)] = "auto",
     repeats: Annotated[

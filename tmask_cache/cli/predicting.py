@@ -1,4 +1,4 @@
-"""`predict`."""
+"""`predict`, and what `evaluate --untrimmed` prints."""
 
 import dataclasses
 import json
@@ -21,6 +21,7 @@ from tmask_cache.system.files import user_path
 if TYPE_CHECKING:
     from tmask_cache.predict.job import Predicted
     from tmask_cache.predict.many import PredictedVideos
+    from tmask_cache.runs.untrimmed import Untrimmed
 
 app = typer.Typer()
 
@@ -115,3 +116,18 @@ def _many(found: "PredictedVideos") -> Outcome:
                 print(f"  {one.error}" if str(one.video) in one.error else f"  {one.video}: {one.error}")
 
     return Outcome(found, text, failed=bool(found.failed))
+
+
+def untrimmed_outcome(part: str, found: "Untrimmed") -> Outcome:
+    def text() -> None:
+        from tmask_cache.runs.segment_metrics import HEADINGS
+
+        rows = (
+            [view, scores.videos, scores.frames, *(f"{getattr(scores, name):.2f}" for name in HEADINGS)]
+            for view, scores in found.views.items()
+        )
+        show.table(["view", "videos", "frames", *HEADINGS.values()], rows)
+        if unscored := sum(scores.unscored_frames for scores in found.views.values()):
+            print(f"{unscored:,} more frames lie in no {part} clip, and are not scored.")
+
+    return Outcome({"part": part, "untrimmed": found.views}, text)

@@ -8,9 +8,11 @@ import typer
 import tmask_cache
 from tmask_cache.cli import show
 from tmask_cache.cli.command import Outcome, Overwrite, command
+from tmask_cache.cli.predicting import untrimmed_outcome
 from tmask_cache.cli.splits import counterparts, each_split, in_turn, typed_split
 from tmask_cache.cli.sweeping import Tensorboard, in_all_splits, runs_outcome
 from tmask_cache.errors import UserError
+from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.settings import ALL_SPLITS, Compute, DataSettings, ProbeSettings, ThresholdSettings
 from tmask_cache.transdarc.settings import CalibrationSettings
 
@@ -149,6 +151,9 @@ def evaluate(
         bool, typer.Option("--centre", help="Adapt: take each view's mean out of the saved test scores. Not saved.")
     ] = False,
     fuse: Annotated[bool, typer.Option("--fuse", help="Also score each event, with its cameras joined.")] = False,
+    untrimmed: Annotated[bool, typer.Option("--untrimmed", help="Label the whole videos, and score that.")] = False,
+    min_confidence: Annotated[float | None, typer.Option(help="With --untrimmed: as for predict.")] = None,
+    min_seconds: Annotated[float | None, typer.Option(help="With --untrimmed: as for predict.")] = None,
     predictions: Annotated[str | None, typer.Option(metavar="FILE", help="Score another model's logits.")] = None,
     task: Annotated[str | None, typer.Option(help="With --predictions: that model's task.")] = None,
     split: Annotated[
@@ -158,6 +163,11 @@ def evaluate(
     train_view: Annotated[list[str] | None, typer.Option(help="With --predictions: its training views.")] = None,
 ) -> Outcome:
     """Score a run, or another model's predictions, on the test clips of each view."""
+    cutting = PredictSettings(min_confidence=min_confidence or 0, min_seconds=min_seconds)
+    if (centre or fuse or predictions) if untrimmed else (min_confidence, min_seconds) != (None, None):
+        raise UserError(
+            "--untrimmed takes a run, without --centre or --fuse. --min-confidence and --min-seconds go with it."
+        )
     if centre and (predictions or view or cache or exclude_missing or fuse or part != "test"):
         raise UserError("--centre takes a run's test scores as they were saved. Give it a run and nothing else.")
     if predictions:
@@ -176,6 +186,9 @@ def evaluate(
         if centre:
             return centred_outcome(one, tmask_cache.centred_results(one, workspace))
         how = {"views": view or (), "part": part, "cache": cache, "exclude_missing": exclude_missing}
+        if untrimmed:
+            scored = tmask_cache.evaluate_untrimmed(one, workspace, compute, settings=cutting, **how)  # type: ignore[arg-type]
+            return untrimmed_outcome(part, scored)
         return _evaluated(one, workspace, compute, how, fuse)
 
     if split is None:

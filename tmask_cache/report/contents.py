@@ -28,6 +28,7 @@ from tmask_cache.report.sections.shortcuts import shortcuts_section
 from tmask_cache.report.sections.shots import shots_section
 from tmask_cache.report.sections.tasks import tasks_section
 from tmask_cache.report.sections.transdarc import transdarc_section
+from tmask_cache.report.sections.untrimmed import untrimmed_section
 from tmask_cache.report.sections.views import views_section
 from tmask_cache.report.study import Records
 from tmask_cache.report.suggestions import suggested
@@ -42,6 +43,7 @@ SECTIONS: dict[str, Callable[[Experiment], Iterable[Block]]] = {
     "Beside the paper": published_section,
     "Views": views_section,
     "Fused cameras": lambda experiment: fused_section(experiment.headline, experiment.manifest),
+    "Whole videos": lambda experiment: untrimmed_section(experiment.methods, experiment.manifest),
     "Classes": classes_section,
     "Embeddings": embeddings_section,
     "Ablations": ablations_section,
@@ -73,6 +75,7 @@ def _across_cameras(found: list[Matrix], told: list[Experiment], prefix: str) ->
         methods, pattern = [row.method for row in rows], f"train_view={described(rows[0].method.first)['train_view']}"
         more = suggested(told[0].workspace, "report", runs=pattern, out=told[0].workspace.root / "report-one-view")
         sections["Fused cameras"] = fused_section(methods, told[0].manifest)
+        sections["Whole videos"] = untrimmed_section(methods, told[0].manifest)
         sections["Training"] = curves_section(methods)
         sections["How this was made"] = [
             f"For one row's classes, embeddings and masks, select its runs, as in {more}.",

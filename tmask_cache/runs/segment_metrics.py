@@ -13,6 +13,12 @@ from tmask_cache.system.records import Value
 
 F1_OVERLAPS = (10, 25, 50)
 MAP_OVERLAPS = (30, 40, 50, 60, 70)
+HEADINGS = {
+    "frame_accuracy": "Frames right",
+    **{f"f1_{n}": f"F1@{n}" for n in F1_OVERLAPS},
+    "edit": "Edit",
+    "map": "mAP",
+}
 
 
 class Span(NamedTuple):

@@ -24,6 +24,7 @@ from .demo.run import run_demo as run_demo
 from .errors import CacheError as CacheError
 from .errors import UserError as UserError
 from .export.embeddings import export_embeddings as export_embeddings
+from .export.features import export_features as export_features
 from .export.model import export_model as export_model
 from .export.onnx import export_onnx as export_onnx
 from .export.predictions import export_predictions as export_predictions

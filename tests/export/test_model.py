@@ -81,6 +81,8 @@ def test_video_backbones_and_networks_travel_too(fresh_world, tmp_path, kind):
         run = fresh_world.train(probe="tempo", epochs=1)
     file, (frames, logits) = exported(run, tmp_path), scored_clips(fresh_world, run)
     np.testing.assert_allclose(tc.load_model(file)(frames), logits, atol=3e-3)
+    by_file, by_run = (tc.predict_video(one, fresh_world.data / "side/s4.mp4", device="cpu") for one in (file, run))
+    np.testing.assert_allclose(by_file.logits, by_run.logits, atol=1e-3)
     assert b"pytest" not in file.read_bytes()
 
 
@@ -136,7 +138,13 @@ def test_damaged_foreign_and_oversized_files_are_refused(world, tmp_path):
 
     changes = {
         "cache_identity": [{"dim": 10**12}, {"dim": 8192}, {"patches": 10**9}, {"image_size": 10**6}, {"mean": "x"}],
-        "settings": [{"frames": 10**9}, {"probe_option": {"width": 10**9}}, {"mask_option": {"k": 1}}, {"probe": 3}],
+        "settings": [
+            {"frames": 10**9},
+            {"probe_option": {"width": 10**9}},
+            {"mask_option": {"k": 1}},
+            {"probe": 3},
+            {"method": "tsm"},
+        ],
         None: [{"classes": ["a"]}, {"classes": []}, {"tau": None}, {"clip_seconds": 1e300}, {"token_rms": -1}],
     }
     for part, values in ((part, values) for part, several in changes.items() for values in several):

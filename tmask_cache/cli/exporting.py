@@ -73,6 +73,33 @@ def embeddings(
     return _exported(done, "clips")
 
 
+@command(app, "features")
+def features(
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="For the arrays and their annotations.")],
+    choice: CacheChoice,
+    task: Task,
+    workspace: str | None,
+    fps: Annotated[float | None, typer.Option(help="Features a second. Default: the cache's --fps.")] = None,
+    view: Annotated[list[str] | None, typer.Option(help="Only the videos of this view; repeatable.")] = None,
+    device: Annotated[str, typer.Option(help=Compute.model_fields["device"].description)] = Compute().device,
+    exclude_missing: Annotated[bool, typer.Option("--exclude-missing", help="Leave out uncached videos.")] = False,
+    overwrite: Overwrite = False,
+) -> Outcome:
+    """An array for each whole video, as ActionFormer and OpenTAD read them."""
+    done = tmask_cache.export_features(
+        out,
+        choice,
+        workspace,
+        fps=fps,
+        views=view or (),
+        task=task,
+        device=device,
+        exclude_missing=exclude_missing,
+        overwrite=overwrite,
+    )
+    return _exported(done, f"videos with {done.dim:,} values a feature")
+
+
 @command(app, "model")
 def model(
     run: RunName,

@@ -96,6 +96,10 @@ def _check_card(card: Card) -> None:
         raise ValueError("its backbone or classes are not described as ours are")
     if (values := card.sampling.frames * backbone.patches * backbone.dim) > _MOST_TOKEN_VALUES:
         raise ValueError(f"a clip would have {values:,} values, and the most is {_MOST_TOKEN_VALUES:,}")
+    network = card.as_run().identity.network
+    whole = {"version", "weights", "weights_digest"} <= network.keys() and bool(card.settings.get("backbone"))
+    if bool(network) != backbone.is_pixels or (network and not whole):
+        raise ValueError("it describes a network in part")
     if card.clip_range and card.clip_range[0] > card.clip_range[1]:
         raise ValueError("its shortest clip is longer than its longest")
 

@@ -31,7 +31,7 @@ def test_a_turned_camera_is_learned_without_labels_and_the_run_is_an_ordinary_on
     assert tc.evaluate_run(run, compute=CPU) == run.test
     assert world.cli("verify").exit_code == 0
     assert run.name in world.cli("list", "--json").stdout
-    assert world.cli("export", "predictions", run.name, "--out", tmp_path / "out.csv").exit_code == 0
+    assert world.cli("export", "predictions", run.name, "--out", tmp_path / "out.parquet").exit_code == 0
     assert world.json("predict", run.name, world.data / "turned/s4.mp4")["segments"]
 
     # The order of the rows, the events' names and a column of labels change nothing.

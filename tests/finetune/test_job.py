@@ -88,6 +88,20 @@ def test_calibration_draws_its_variants_and_the_report_has_both_runs(pixel_world
             assert "ST-Adapter" in {row[column] for row in csv.DictReader(file)}
 
 
+def test_predict_gives_a_clip_the_logits_of_evaluate_from_the_cache_or_the_video(pixel_world, device):
+    world, video = pixel_world, pixel_world.data / "front/s4.mp4"
+    world.edit_manifest(lambda text: text + "front/s4.mp4,left,whole,s4,test,,,all\n")
+    world.extract(backbone="pixels")
+    run = finetune(world, device, epochs=1)
+    expected = logits(run)[np.array(run.predictions()["view"].to_pylist()) == "whole"]
+    for _ in ("cached", "decoded"):
+        found = tc.predict_video(run, video, tc.PredictSettings(whole=True), device=device)
+        np.testing.assert_allclose(found.logits, expected, atol=1e-4)
+        shutil.rmtree(world.workspace / "caches", ignore_errors=True)
+    segments = tc.predict_video(run, video, device=device).segments
+    assert (segments[0].start_frame, segments[-1].end_frame) == (0, sum(worlds.CLIP_LENGTHS))
+
+
 def test_without_pixels_the_command_that_is_suggested_makes_them(world):
     words = ["finetune", "--backbone", world.backbone, "--image-size", 28, "--epochs", 1, "--shots", 1]
     refused = world.cli(*words)

@@ -40,8 +40,8 @@ def finetune_rows(folder: Path, rig: Rig) -> Iterator[Row]:
     data = _pixel_data(folder, clips, classes, rig)
     yield from _loading_rows(data, rig)
     if not on_gpu:  # An update of so few clips can only raise the share of everything but the passes.
-        few = {"backbone": "dinov2-small", "batch_size": _CLIPS_ON_A_CPU, "shots": 1}
-        yield _step_row(data.workspace, rig, FinetuneSettings(method="st-adapter", weights=RANDOM, **few))
+        small = FinetuneSettings(method="st-adapter", backbone="dinov2-small", weights=RANDOM)
+        yield _step_row(data.workspace, rig, small.changed(batch_size=_CLIPS_ON_A_CPU, shots=1))
         return
     for method in ("st-adapter", "video-swin") if rig.quick else METHODS:
         yield _step_row(data.workspace, rig, FinetuneSettings(method=method, weights=RANDOM))
@@ -55,7 +55,7 @@ def _pixel_data(folder: Path, clips: int, classes: int, rig: Rig) -> CachedClips
     (folder / "clips.csv").write_text("\n".join(["video,label,part,start_frame,end_frame", *rows]))
     workspace, size = Workspace(folder / "workspace"), {"image_size": 28, "frames": 4} if rig.small else {}
     import_csv(folder / "clips.csv", workspace)
-    extract_tokens(ExtractSettings(backbone=PIXELS, **size), workspace, Compute(device="cpu"))
+    extract_tokens(ExtractSettings(backbone=PIXELS).changed(**size), workspace, Compute(device="cpu"))
     return CachedClips(workspace, DataSettings(backbone=PIXELS))
 
 
@@ -76,8 +76,8 @@ def _loading_rows(data: CachedClips, rig: Rig) -> Iterator[Row]:
         with av.open(str(video)) as container:
             stream = container.streams.video[0]
             stream.codec_context.thread_count = 1
-            container.seek(int(wanted[0] / FPS / stream.time_base), stream=stream)  # type: ignore[operator]
-            pictures = (picture for picture in container.decode(stream) if round(picture.time * FPS) in wanted)
+            container.seek(int(wanted[0] / FPS / stream.time_base), stream=stream)
+            pictures = (picture for picture in container.decode(stream) if round((picture.time or 0) * FPS) in wanted)
             chosen = itertools.islice(pictures, len(wanted))
             return np.stack([picture.to_ndarray(width=size, height=size, format="rgb24") for picture in chosen])
 

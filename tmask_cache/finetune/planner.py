@@ -68,5 +68,4 @@ class NetworkPlanner:
                 "extract", backbone=PIXELS, image_size=settings.image_size, **settings.given(Sampling)
             )
             raise NotExtracted(str(error).replace(suggested(str(error))[-1], command)) from None
-        given = {name: value for name, value in settings.given(ProbeSettings).items() if value is not None}
-        return ProbeSettings(**given | {"cache": str(cache.path), "backbone": None})
+        return settings.as_for_a_probe().changed(cache=str(cache.path), backbone=None)

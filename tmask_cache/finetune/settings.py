@@ -72,9 +72,12 @@ class FinetuneSettings(ProbeSettings, NetworkSettings):
                 raise UserError(f"--{name.replace('_', '-')} does not apply to {self.method}: {_WHY_REFUSED[name]}.")
         return self
 
+    def as_for_a_probe(self) -> ProbeSettings:
+        """Those that were given, and that a probe has too."""
+        return ProbeSettings(**{name: value for name, value in self.given(ProbeSettings).items() if value is not None})
+
     def as_planned(self) -> RunIdentity:
         """As far as that is known without a cache."""
-        shared = {name: value for name, value in self.given(ProbeSettings).items() if value is not None}
         backbone, network = self.backbone or METHODS[self.method].backbones[0], {"method": self.method}
-        told = {"kind": "finetuned", "probe": self.method, "mask": "none", "backbone": backbone, "network": network}
-        return RunIdentity(**ProbeSettings(**shared).model_dump() | told)
+        identity = RunIdentity(**self.as_for_a_probe().model_dump())
+        return identity.changed(kind="finetuned", probe=self.method, mask="none", backbone=backbone, network=network)

@@ -43,9 +43,11 @@ def _figures(experiment: Experiment) -> list[tuple[str, dict[str, Method]]]:
     """Each figure's title and panels: the featured probes, and then each network's best on validation clips."""
     probes = [methods for methods in experiment.featured if not any(m.first.kind == "finetuned" for m in methods)]
     figures = [(methods[0].setup, {_name(method): method for method in methods}) for methods in probes]
-    networks = grouped((m for m in experiment.headline if m.first.kind == "finetuned"), lambda m: m.identity.probe)
+    whole = (m for m in experiment.headline if all(scope.covers(m.first) for scope in experiment.scopes))
+    networks = grouped((m for m in whole if m.first.kind == "finetuned"), lambda m: m.identity.probe)
     best = (by_validation(methods)[0] for methods in networks.values())
-    return figures + [("networks", {f"{m.name}, {m.facts['backbone']}": m for m in best})] * bool(networks)
+    panels = {f"{m.name}, {m.facts['backbone']} {m.facts['network']}": m for m in best}
+    return figures + [("networks", panels)] * bool(panels)
 
 
 def embeddings_section(experiment: Experiment) -> Iterator[Block]:

@@ -1,3 +1,4 @@
+from .adapt.job import adapt_run as adapt_run
 from .bench.run import run_bench as run_bench
 from .cache.reader import TokenCache as TokenCache
 from .cache.reader import open_cache as open_cache
@@ -49,6 +50,7 @@ from .probes.attentive import AttentiveProbe as AttentiveProbe
 from .probes.base import Clips as Clips
 from .probes.base import Probe as Probe
 from .probes.base import Shape as Shape
+from .probes.flow import FlowProbe as FlowProbe
 from .probes.linear import LinearProbe as LinearProbe
 from .probes.self_attention import SelfAttentionProbe as SelfAttentionProbe
 from .probes.step import StepProbe as StepProbe

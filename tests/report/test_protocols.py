@@ -174,6 +174,9 @@ def test_patterns_select_runs_by_probe_label_wildcard_and_setting(tmp_path):
         found = {run.name for method in read_records(made.workspace, [pattern]).methods for run in method.runs}
         assert found == {runs[n].name for n in numbers}, pattern
     assert len(read_records(made.workspace, ["attn", "STEP"]).methods) == 2
-    for pattern, message in (("tempo", "probe=attn +Attention"), ("", "fits ''"), ("layr=8", "setting 'layr'")):
+    calibrated = made.calibrate(runs[2])
+    for pattern, run in (("attn,balance=false", runs[2]), ("base_probe=attn,balance=false", calibrated)):
+        assert [method.first.name for method in read_records(made.workspace, [pattern]).methods] == [run.name]
+    for pattern, message in (("tempo", "probe=attn.* Attention"), ("", "fits ''"), ("layr=8", "setting 'layr'")):
         with pytest.raises(tc.UserError, match=message):
             read_records(made.workspace, [pattern])

@@ -116,7 +116,7 @@ def alike(items: Iterable[T], run_of: Callable[[T], Run], *without: str) -> list
     def place(item: T) -> str:
         return repr([getattr(run_of(item).identity, name) for name in without])
 
-    groups = []
+    groups: list[list[T]] = []
     for same in grouped(items, lambda item: method_key(run_of(item), "keep_epoch", *without)).values():
         by_rule = grouped(same, lambda item: run_of(item).identity.keep_epoch).values()
         apart = sum(len(set(map(place, ruled))) for ruled in by_rule) == len(set(map(place, same)))
@@ -221,8 +221,8 @@ def _with_options(name: str, options: dict[str, Any]) -> str:
 def _name(identity: RunIdentity, peers: list[RunIdentity]) -> str:
     """The probe and mask, and whatever else tells it from the same probe in its setup."""
     probe, queries = identity.probe, identity.train_queries
-    named = "seed", "split", "mask", "mask_option", "probe_option", "train_queries", "cache", "shots"
-    named += "train_view", "adapted_view"
+    named = ["seed", "split", "train_view", "adapted_view", "shots", "cache"]
+    named += ["mask", "mask_option", "probe_option", "train_queries"]
     rivals = [peer for peer in peers if peer.probe == probe and bool(peer.shots) == bool(identity.shots)]
     # A calibration's defaults go without saying, and so does its using all the variants that there are.
     usual = CalibrationSettings().model_dump() | {"augment": max(peer.calibration.get("augment", 0) for peer in rivals)}

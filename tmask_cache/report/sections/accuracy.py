@@ -11,6 +11,7 @@ from tmask_cache.report.methods import Method, by_split, grouped, listed, splits
 from tmask_cache.report.render.document import Block, Cell, Number
 from tmask_cache.report.render.polish import polished
 from tmask_cache.report.suggestions import training
+from tmask_cache.runs.identity import ZERO_SHOT
 
 NEXT_TO_NOTHING = 1.0
 """Percent of the tokens."""
@@ -33,7 +34,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
         return [*scores, method.first.parameters, share, len(method.runs)]
 
     pooled = any(len(method.runs) > 1 for method in methods)
-    caption = [
+    sentences = [
         "In percent" + ", with folds pooled and seeds averaged" * pooled + ".",
         f"Trained on {', '.join(experiment.train_views)}.",
         f"Cross-view is the mean over {', '.join(cross.views)}." if cross else "",
@@ -45,7 +46,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
     ]
     columns = [*experiment.score_columns(metrics.values()), "Parameters", "Masked %", "Runs"]
     yield polished(
-        experiment.by_method("accuracy", "Accuracy on test clips", " ".join(filter(None, caption)), columns, cells)
+        experiment.by_method("accuracy", "Accuracy on test clips", " ".join(filter(None, sentences)), columns, cells)
     )
     yield from _caveats(experiment)
     if pooled:
@@ -70,10 +71,9 @@ def setups_note(methods: Sequence[Method]) -> str:
     def words(method: Method) -> str:
         s, size = method.identity, (method.first.cache_identity or {}).get("image_size")
         rate, splits = f" at {s.fps:g} fps" * (s.sampling == "window"), "s" * (len(by_split(method.runs)) > 1)
-        return (
-            f"{s.frames} frames of {size} px, {s.sampling} sampling{rate}, {s.epochs:,} epoch{'s' * (s.epochs > 1)}, "
-            f"split{splits} {splits_of(method.runs)}."
-        )
+        epochs = "no training" if s.kind == ZERO_SHOT else f"{s.epochs:,} epoch{'s' * (s.epochs > 1)}"
+        frames = f"{s.frames} frames of {size} px, {s.sampling} sampling{rate}"
+        return f"{frames}, {epochs}, split{splits} {splits_of(method.runs)}."
 
     setups = {method.setup: words(method) for method in methods if method.first.cache_identity}
     if len(set(setups.values())) == 1:

@@ -29,19 +29,16 @@ def adapted_section(experiment: Experiment) -> Iterator[Block]:
         pools = Pool.aligned(method.runs, _base(experiment, method), experiment.outcomes)
         after, before = pools or (experiment.pool(method.runs), None)
         alone += [] if before else [method.title]
-        roles = dict.fromkeys(method.identity.adapted_view, "Adapted to") | dict.fromkeys(
-            experiment.train_views, "Trained on"
-        )
+        roles = dict.fromkeys(method.identity.adapted_view, "Adapted to")
+        roles |= dict.fromkeys(experiment.train_views, "Trained on")
         for role in ("Trained on", "Adapted to", "Unseen"):
             if views := [v for v in experiment.manifest.views if v in after.views and roles.get(v, "Unseen") == role]:
                 how = views, "balanced", role == "Trained on"
-                found = (
-                    before and before.accuracy(*how),
-                    after.accuracy(*how),
-                    before and (after - before).difference(*how),
-                )
-                rows.append([method.title, f"{role}: {', '.join(views)}", *(one and estimated(one) for one in found)])
-                notes.add(caution(filter(None, found)))
+                score = after.accuracy(*how)
+                earlier = estimated(before.accuracy(*how)) if before else None
+                gain = estimated((after - before).difference(*how)) if before else None
+                rows.append([method.title, f"{role}: {', '.join(views)}", earlier, estimated(score), gain])
+                notes.add(caution([score]))
     if rows:
         yield Table(
             "adapted",

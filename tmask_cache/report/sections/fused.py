@@ -26,9 +26,8 @@ def _cells(method: Method) -> tuple[list[Cell], str]:
     best = max(own.views, key=lambda view: own.score([view]))
     scores = [events.accuracy(events.views, metric, together=True) for metric in ("balanced", "top1")]
     gain = (fused - own).difference([best])
-    return [len(events.table), *map(estimated, scores), best, *map(estimated, (own.accuracy([best]), gain))], caution(
-        [gain]
-    )
+    single: list[Cell] = [best, estimated(own.accuracy([best])), estimated(gain)]
+    return [len(events.table), *(estimated(score) for score in scores), *single], caution([gain])
 
 
 def fused_section(methods: Sequence[Method], manifest: Manifest) -> Iterator[Block]:

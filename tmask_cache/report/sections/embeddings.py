@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 from sklearn.metrics import silhouette_score
 
+from tmask_cache.manifest.clips import flags
 from tmask_cache.report.experiment import Experiment, by_validation
 from tmask_cache.report.methods import Method, grouped
 from tmask_cache.report.render.document import Block, Cell, Number, Plot, Table
@@ -12,7 +14,6 @@ from tmask_cache.report.render.tsne import CAVEAT, FEWEST_POINTS, MOST_POINTS, M
 from tmask_cache.report.sections.classes import training_counts
 from tmask_cache.report.suggestions import training
 from tmask_cache.runs.predictions import vectors
-from tmask_cache.runs.scores import part_of
 from tmask_cache.system.progress import progress
 
 SILHOUETTE_CLIPS = 3000
@@ -32,11 +33,12 @@ def _embedded(experiment: Experiment, method: Method, views: Sequence[str]) -> t
     """Test clips' embeddings, views and labels, in a seeded random order so that the first few are a sample."""
     if method.first.kind == "calibrated" and method.first.cache_fingerprint:
         return None  # Its embeddings are its base probe's.
-    table, scored = part_of(method.first.predictions(), "test"), experiment.outcomes(method.first)
+    table, scored = method.first.predictions(["part", "embedding"]), experiment.outcomes(method.first)
     if "embedding" not in table.column_names or not set(views) <= set(scored.views):
         return None
     chosen = np.random.default_rng(0).permutation(np.flatnonzero(scored.within(views)))[:SILHOUETTE_CLIPS]
-    return vectors(table, "embedding")[chosen], scored.views[chosen], scored.labels[chosen]
+    rows = np.flatnonzero(flags(pc.equal(table["part"], "test")))[chosen]
+    return vectors(table.take(rows), "embedding"), scored.views[chosen], scored.labels[chosen]
 
 
 def _figures(experiment: Experiment) -> list[tuple[str, dict[str, Method]]]:

@@ -23,6 +23,7 @@ app = typer.Typer()
 Seeds = Annotated[str | None, typer.Option(metavar="N|A,B,C", help="Run seeds 0 to N - 1, or the listed ones.")]
 Tensorboard = Annotated[bool, typer.Option("--tensorboard", help="Write each run's curves for TensorBoard, live.")]
 _MOST_SEEDS = 1000
+_WIDE_POINTS = 10
 
 
 def seed_list(typed: str | None) -> list[int]:
@@ -72,12 +73,15 @@ def _table(rows: Sequence["Summary"], header: str, cells: Sequence[str]) -> None
     from tmask_cache.runs.differences import differing
     from tmask_cache.sweep.summary import REPEATS
 
+    means = [scores["balanced"] for row in rows for scores in row.intervals.values()]
+    decimals = int(any(mean.high - mean.low < _WIDE_POINTS for mean in means))
+
     def score(row: "Summary", scope: str) -> str:
         if scope not in row.intervals:
             return "-"
         mean, spread = row.intervals[scope]["balanced"], row.spread[scope]
         value = f"{mean.value:.1f}" + ("" if spread is None else f" ± {spread:.1f}")
-        return "? " * (not row.above_guessing[scope]) + f"{value} ({mean.low:.0f} to {mean.high:.0f})"
+        return "? " * (not row.above_guessing[scope]) + f"{value} ({mean.low:.{decimals}f} to {mean.high:.{decimals}f})"
 
     settings = differing([row.settings for row in rows], without=REPEATS)
     scores = {

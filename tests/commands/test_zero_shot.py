@@ -41,6 +41,8 @@ def test_it_gives_open_clips_logits_as_a_run_that_other_commands_take(fresh_worl
     texts = model.encode_text(open_clip.tokenize([f"a photo of a person {name}." for name in run.classes]), True)
     videos = F.normalize(model.encode_image(frames).unflatten(0, (-1, 4)).mean(1))
     np.testing.assert_allclose(found, model.logit_scale.exp() * videos @ texts.T, atol=0.01)
+    (listed,) = world.json("zero-shot", "--backbone", tmp_path / "clip", "--device", "cpu", "--split", "all")["runs"]
+    assert listed["run"] == shown["run"] and {row["kind"] for row in tc.results(world.workspace)} == {"zero-shot"}
 
     assert world.json("evaluate", run.name, "--device", "cpu")["test"]["views"] == shown["test"]["views"]
     assert run.name in world.cli("list").stdout and world.cli("verify").exit_code == 0

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import tmask_cache as tc
 from tests import worlds
 from tests.finetune.training import finetune
+from tests.train.boards import recorded, shown
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.scores import part_of
 from tmask_cache.system.command_line import suggested
@@ -40,6 +41,15 @@ def test_a_network_is_a_run_like_a_probes(pixel_world, tmp_path, device):
         np.testing.assert_allclose(file["embeddings"][-len(saved) :], saved, atol=1e-5 if device == "cpu" else 0.05)
     assert tc.export_predictions(run, tmp_path / "out.parquet").rows == 30
     assert world.cli("verify").exit_code == 0
+
+
+def test_a_network_takes_all_splits_shots_and_tensorboard_and_is_among_the_results(pixel_world):
+    world, words = pixel_world, ["--split", "all", "--shots", 1, "--tensorboard", "--epochs", 2, "--device", "cpu"]
+    (listed,) = world.json("finetune", "--backbone", world.backbone, *words)["runs"]
+    run = tc.load_run(listed["run"])
+    assert (run.class_counts, run.settings["keep_epoch"]) == ([1, 1, 1], "last") and shown(run.folder) == recorded(run)
+    rows = [(row["kind"], row["probe"], row["view"], row["shots"]) for row in tc.results(world.workspace)]
+    assert rows == [("finetuned", "st-adapter", view, 1) for view in ("front", "side")]
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(pixel_world, monkeypatch):

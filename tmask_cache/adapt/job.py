@@ -38,6 +38,7 @@ from tmask_cache.train.execution import execute_one
 from tmask_cache.train.loading import load_probe
 from tmask_cache.train.model import Model
 from tmask_cache.train.scoring import apply_models
+from tmask_cache.train.tensorboard import require_tensorboard
 
 # No table can name this task, since a cell has no line breaks.
 _TASK = "\npairs"
@@ -52,12 +53,15 @@ def adapt_run(
     root: PathLike | None = None,
     columns: Columns | None = None,
     cache: str | None = None,
+    tensorboard: bool = False,
 ) -> Run:
     """Train a run again with other cameras' unlabelled footage, and score it. A finished run is reused.
 
     `pairs` is a table with `video`, `view` and `event`. Its paths start from `root`, or else from its folder.
     """
     base, compute = load_run(run, workspace), compute or Compute()
+    if tensorboard:
+        require_tensorboard()
     if base.kind != "probe":
         raise UserError(f"The run {base.name} is {base.kind}. Give a run of `tmask-cache train-probe`.")
     device, present = choose_device(compute.device), Present(run_workspace(base, workspace))
@@ -82,7 +86,7 @@ def adapt_run(
         data = holding(with_column(windows, "part", pa.array(np.where(flags(windows["own"]), "val", "train"))))
         windows = _labelled(windows, base, model, data, Budget.measure(device, compute.memory_gb))
         plan = AdaptationPlan(base, identity, data, windows)
-    return execute_one(plan, device, compute.memory_gb)
+    return execute_one(plan, device, compute.memory_gb, tensorboard)
 
 
 def _identified(rows: pa.Table, data: CachedClips) -> dict[str, Video]:

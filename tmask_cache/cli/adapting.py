@@ -8,6 +8,7 @@ import tmask_cache
 from tmask_cache.cli.command import Outcome, command
 from tmask_cache.cli.importing import Column, typed_columns
 from tmask_cache.cli.probing import run_outcome
+from tmask_cache.cli.sweeping import Tensorboard
 from tmask_cache.settings import Compute
 
 app = typer.Typer()
@@ -24,10 +25,11 @@ def adapt(
     ] = None,
     column: Column = None,
     cache: Annotated[str | None, typer.Option(help="The run's cache, if it is outside the workspace.")] = None,
+    tensorboard: Tensorboard = False,
 ) -> Outcome:
     """Teach a run other cameras from synchronised footage without labels, and score the result on every view."""
     adapted = tmask_cache.adapt_run(
-        run, pairs, workspace, compute, root=root, columns=typed_columns(column), cache=cache
+        run, pairs, workspace, compute, root=root, columns=typed_columns(column), cache=cache, tensorboard=tensorboard
     )
     outcome = run_outcome(adapted)
 

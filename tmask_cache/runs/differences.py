@@ -13,7 +13,7 @@ _UNSAID = ("adapted_pairs", "weights_digest", "method")
 
 def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """One number, word or None for each: views are joined by commas, and an option becomes `mask_option.k`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{key}": json.dumps(v) if isinstance(v, list | dict) else v for key, v in value.items()}

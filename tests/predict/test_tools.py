@@ -39,9 +39,9 @@ def written(out, video, fps=30):
 @pytest.mark.parametrize("suffix", WRITERS)
 def test_what_is_written_imports_as_the_same_frames_and_unknown_is_no_class(tmp_path, suffix, fps):
     videos = [tmp_path / "films" / name for name in ("test drive é 100%41 #?&+.mkv", "train --> it's.mp4")]
-    for video in videos:
-        written(tmp_path / "out" / f"{video.stem}-segments{suffix}", video, fps)
-    tc.import_auto(tmp_path / "out", tmp_path / "workspace")
+    for video, folder in zip(videos, ("out", "out/deeper"), strict=True):
+        written(tmp_path / folder / f"{video.stem}-segments{suffix}", video, fps)
+    tc.import_csv(tmp_path / "out", tmp_path / "workspace")
     manifest = stored(tmp_path / "workspace")
     assert [manifest.path(video) for video in sorted(set(manifest.table["video"].to_pylist()))] == videos
     times = dict.fromkeys(manifest.table["video"].to_pylist(), frame_times(fps))

@@ -96,7 +96,7 @@ def _trace(model: FramesModel, example: Tensor) -> bytes:
             "`len` of a batch (use `shape[0]`). `tmask-cache export model` has no such limit."
         ) from error
     assert program
-    graph = program.model.graph
+    graph: Any = program.model.graph
     if (size := sum(value.const_value.nbytes for value in graph.initializers.values())) > _MOST_BYTES:
         raise UserError(f"The weights take {size:,} bytes, and an ONNX file holds 2 GiB. Train on an earlier --layer.")
     # Each node's stack trace has this machine's paths.
@@ -111,7 +111,8 @@ def _stable_sort(values: Any, stable: bool = True, dim: int = -1, descending: bo
     """The exporter lacks it. ONNX's TopK gives ties to the lower index."""
     from onnxscript import opset18
 
-    return opset18.TopK(values, opset18.Constant(value_ints=[values.shape[dim]]), axis=dim, largest=int(descending))
+    count: Any = opset18.Constant(value_ints=[values.shape[dim]])
+    return opset18.TopK(values, count, axis=dim, largest=int(descending))
 
 
 @contextlib.contextmanager

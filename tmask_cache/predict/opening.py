@@ -27,13 +27,14 @@ class Opened:
 def open_model(model: PathLike, workspace: PathLike | None, settings: PredictSettings | None = None) -> Opened:
     """A run or a model file. Its card names the backbone as it is to be loaded here."""
     settings, inputs = settings or PredictSettings(), tuple[Path, ...]()
+    backbone = settings.backbone
     if _names_a_file(model):
         path = user_path(model)
         predictor, home, inputs = read_model_file(path, settings.trust_code), Workspace(workspace), (path,)
-        backbone = settings.backbone or trusted_backbone(predictor.card, path, settings.trust_code)
+        backbone = backbone or trusted_backbone(predictor.card, path, settings.trust_code)
     else:
         run = load_run(model, workspace)
-        predictor, home, backbone = Predictor.of(run), run_workspace(run, workspace), settings.backbone
+        predictor, home = Predictor.of(run), run_workspace(run, workspace)
         inputs = (run.folder / RECORD, run.folder / CURVE)
         path = run.folder
     card = with_backbone(predictor.card, backbone) if backbone else predictor.card

@@ -28,7 +28,7 @@ from tmask_cache.manifest.importers import (
     webvtt,
 )
 from tmask_cache.manifest.importers.lists import read_list
-from tmask_cache.manifest.importers.table import REQUIRED, Annotations, read_clips, stated_rate
+from tmask_cache.manifest.importers.table import REQUIRED, Annotations, Unlabelled, read_clips, stated_rate
 from tmask_cache.manifest.sheet import check_rows, header_key
 from tmask_cache.manifest.spans import bound_of
 from tmask_cache.manifest.table_files import (
@@ -45,7 +45,8 @@ from tmask_cache.manifest.videos import files_below, visible
 def read_files(source: Path, files: Sequence[Path], root: Path, columns: Columns, video_fps: float | None) -> Dataset:
     """The clips of all files. With several, each one's name may give its part."""
     alone = len(files) == 1
-    tables, rates, formats, unlabelled = [], set(), [], []
+    tables, rates, formats = [], set(), []
+    unlabelled: list[Unlabelled] = []
     said = defaultdict(list)
     for path in files:
         read = _read_file(path, root, columns, video_fps, alone)
@@ -129,8 +130,9 @@ def dataset_files(folder: Path) -> list[Path]:
 
 def video_annotations(folder: Path) -> list[Path]:
     """A folder's files of one kind that annotate a video each, as `predict` writes them."""
-    for ending in (*linked.SUFFIXES, ".json"):
-        if found := [Path(entry) for entry in visible(folder) if entry.name.lower().endswith(ending)]:
+    files = list(files_below(folder))
+    for ending in (*linked.SUFFIXES, "-segments.json"):
+        if found := [Path(entry) for entry in files if entry.name.lower().endswith(ending)]:
             return found
     return []
 

@@ -56,7 +56,7 @@ def test_both_sides_get_the_label_that_the_run_gives_its_own(world, base, pairs,
 
 
 def test_a_long_recording_is_cut_at_its_activities_and_an_offset_moves_the_other_side(world, base):
-    table = typed(world, "File;Camera;Event;Offset (s)\nfront/s0.mp4;front;day;\nturned/late.mp4;turned;day;0,5\n")
+    table = typed(world, "File;Camera;Event;Offset (s)\nfront/s0.mp4;Front;day;\nturned/late.mp4;turned;day;0,5\n")
     windows = windows_of(tc.adapt_run(base, table, compute=CPU))
     front, turned = ([row for row in windows if row["view"] == view] for view in ("front", "turned"))
     assert len(front) > 3 and (front[0]["start_frame"], front[-1]["end_frame"]) == (0, 148)

@@ -55,7 +55,7 @@ def read_pairs(path: Path, manifest: Manifest, root: Path | None, columns: Colum
     for name, empty in unnamed.items():
         if (empty := flags(empty)).any() and not (name == "view" and DEFAULT in manifest.views):
             raise UserError(f"{where(rows, int(empty.argmax()))} has no {name}. Give one in every row.")
-    rows = _renamed(rows, "view", manifest.view_aliases)
+    rows = _renamed(rows, "view", _manifest_views(distinct(rows["view"]), manifest))
     _refuse_repeats(rows)
     offsets = whole.decimals(offset)[0].fill_null(0) if offset else np.zeros(len(rows))
     return _with_files(rows, manifest, root or path.parent, root is None).append_column("offset", [offsets])
@@ -81,6 +81,13 @@ def _offset_header(sheet: Sheet, columns: Columns, typed: Mapping[str, str]) -> 
             )
     refuse_misspelt(sheet, free, ["offset"])
     return None
+
+
+def _manifest_views(typed: list[str], manifest: Manifest) -> dict[str, str]:
+    """`Front` is the manifest's `front`, and not a further camera."""
+    names = manifest.view_aliases | {view: view for view in manifest.views}
+    loosely = {header_key(name): view for name, view in names.items()}
+    return {name: names.get(name) or loosely.get(header_key(name), name) for name in typed}
 
 
 def _renamed(rows: pa.Table, column: str, names: Mapping[str, str]) -> pa.Table:

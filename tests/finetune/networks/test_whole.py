@@ -49,9 +49,9 @@ def test_video_swin_is_torchvisions_with_its_gradients(frames, size, tmp_path, d
 
 def test_an_inflated_swin_gives_a_still_clip_the_image_models_output(tmp_path, monkeypatch):
     plain = scrambled(timm.models.SwinTransformer(56, embed_dim=32, depths=(2, 2), num_heads=(1, 2)))
-    save_file(plain.state_dict(), tmp_path / "model.safetensors")
+    save_file(plain.state_dict(), tmp_path / "blob")
     asked = []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name: asked.append(repo) or tmp_path / name)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name: asked.append(repo) or tmp_path / "blob")
     network, still = build_network(check_network("video-swin", "swin-t", "imagenet", 6, 56), CLASSES), clips(2, 1, 56)
     expected = plain.forward_features(images(still, *IMAGENET)).mean((1, 2))
     assert error(network.eval().features(still.expand(-1, 6, -1, -1, -1)), expected) < 1e-4

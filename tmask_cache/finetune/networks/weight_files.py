@@ -17,8 +17,9 @@ Weights = dict[str, Tensor]
 def read_weights(path: Path) -> Weights:
     """A state dict, bare or inside a training checkpoint."""
     try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
+        with path.open("rb") as file:
+            if file.read(9)[8:] == b"{":  # Safetensors. The Hub's cache stores files without their suffix.
+                return load_file(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
     except (OSError, EOFError, LookupError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(

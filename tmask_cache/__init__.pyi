@@ -12,6 +12,7 @@ from .commands.list import list_runs as list_runs
 from .commands.list import list_stored as list_stored
 from .commands.paper import run_paper as run_paper
 from .commands.paper_settings import StudySettings as StudySettings
+from .commands.preview import preview_views as preview_views
 from .commands.remove import remove_stored as remove_stored
 from .commands.report import build_report as build_report
 from .commands.results import results as results

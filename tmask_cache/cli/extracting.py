@@ -45,9 +45,7 @@ def extract(
 ) -> Outcome:
     """Run the backbone over the frames that the clips need, and cache the tokens."""
     if preview:
-        from tmask_cache.commands.preview import preview_views
-
-        drawn = preview_views(settings, workspace, out=picture, overwrite=overwrite)
+        drawn = tmask_cache.preview_views(settings, workspace, out=picture, overwrite=overwrite)
         return Outcome(drawn, lambda: print(f"Preview: {drawn.preview}\nNothing was extracted."))
     if picture is not None:
         raise typer.BadParameter(f"{picture!r} belongs to no option. Only --preview takes a file.")

@@ -1,11 +1,14 @@
 """`predict`: what the search adds to encoding a video, and how memory grows with its length."""
 
-import subprocess
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from tmask_cache.backbones.catalogue import load_backbone
 from tmask_cache.bench.synthetic import CLASSES, FPS, cabin_like_video, random_dinov2
@@ -22,12 +25,7 @@ from tmask_cache.probes.catalogue import build_probe, probe_code
 from tmask_cache.settings import Sampling
 from tmask_cache.system.hardware import backbone_precision, training_precision
 
-_PEAK = (
-    "import resource, sys, tmask_cache as tc\n"
-    "model, video, backbone, device = sys.argv[1:]\n"
-    "tc.predict_video(model, video, tc.PredictSettings(backbone=backbone), device=device, out=video + '.csv')\n"
-    "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10))"
-)
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 def _predictor(backbone: Path, probe: str, rig: Rig) -> Predictor:
@@ -84,7 +82,19 @@ def _memory_rows(folder: Path, rig: Rig) -> Iterator[Row]:
     write_model_file(file, _predictor(tiny, "tempo", rig))
     for minutes in (2, 20):
         cabin_like_video(path, minutes * 60 * FPS, 64, 48)
-        words = [sys.executable, "-c", _PEAK, file, path, tiny, str(rig.device)]
-        if (done := subprocess.run(words, capture_output=True, text=True)).returncode:
-            raise UserError(f"predict failed: {done.stderr}")
-        yield Row(f"predict: peak memory on {minutes} minutes", "MiB", float(done.stdout))
+        words = ["predict", file, path, "--backbone", tiny, "--device", rig.device, "--out", folder]
+        yield Row(f"predict: peak memory on {minutes} minutes", "MiB", _peak_bytes(words, folder / "log") / 2**20)
+
+
+def _peak_bytes(words: list[object], log: Path) -> int:
+    """By looking, since the peak that Linux reports for a process includes its parent's."""
+    peak = 0
+    with log.open("wb") as file:
+        process = psutil.Popen([sys.executable, "-m", "tmask_cache", *map(str, words)], stdout=file, stderr=file)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    if process.returncode:
+        raise UserError(f"tmask-cache predict failed: {log.read_text(errors='replace')}")
+    return peak

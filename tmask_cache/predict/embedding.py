@@ -54,9 +54,9 @@ def _from_tokens(model: Model, held: Rows, places: np.ndarray, seeds: np.ndarray
     tokens, norms = exact.to(DTYPES[model.precision]), inverse_norm(exact) if needs.inverse_norm else None
     # A frame with the one before it in its window, or with -1 where it is the first.
     codes = (np.pad(places[:, :-1], ((0, 0), (1, 0)), constant_values=-1) + 1) * len(exact) + places
-    distinct, pair_of = np.unique(codes, return_inverse=True)
+    distinct, inverse = np.unique(codes, return_inverse=True)
     pairs = to_device(np.stack([distinct // len(exact) - 1, distinct % len(exact)], axis=1), device)
-    pair_of = to_device(pair_of.reshape(places.shape), device)
+    pair_of = to_device(inverse.reshape(places.shape), device)
     distances = None
     if needs.distances:
         pieces = pairs.clamp(min=0).split(max(1, MEASURED_AT_ONCE[exact.is_cpu] // (2 * exact[0].numel())))

@@ -66,7 +66,7 @@ class Frames:
         """Successive pieces of `frames` with their rows, while threads decode the pieces that follow."""
         size, places = FRAMES_AT_ONCE[self.device.type], self.cached(video, frames)
         # A piece ends when it fills the encoder's batch, or has twice as many frames in all.
-        absent = np.cumsum(places < 0) - (places < 0)
+        absent: np.ndarray = np.cumsum(places < 0) - (places < 0)
         cuts = np.flatnonzero(np.diff(absent // size + np.arange(len(frames)) // (2 * size))) + 1
         pieces = list(zip(np.split(frames, cuts), np.split(places, cuts), strict=True))
         keys = (make_keys(video.id, 0, numbers[rows < 0]) for numbers, rows in pieces if (rows < 0).any())

@@ -65,11 +65,11 @@ class Session:
             spans=slides.pool[[[0, -1]]] if slides.whole else slides.spans,
             whole=slides.whole,
             frames_encoded=found.frames_encoded,
-            out=outputs and outputs.table,
-            timeline=outputs and outputs.picture,
+            out=outputs.table if outputs else None,
+            timeline=outputs.picture if outputs else None,
             overlay=overlay,
             probabilities=found.probabilities,
-            probabilities_file=outputs and outputs.arrays,
+            probabilities_file=outputs.arrays if outputs else None,
         )
 
 

@@ -114,7 +114,7 @@ class Labeller:
                 advance(len(frames))
         if slides.whole:
             outputs = self._outputs(torch.cat(embeddings).mean(0, keepdim=True))
-        return Probed(outputs[:, :-1], outputs[:, -1], record and record.masked)
+        return Probed(outputs[:, :-1], outputs[:, -1], record.masked if record else None)
 
     def _outputs(self, embeddings: Tensor) -> np.ndarray:
         """The logits, and then the likeness."""

@@ -94,7 +94,7 @@ def predict_videos(
         tasks = [(str(path), str(planned[path].table)) for path in pending]
         reports = _on_workers(workers, folder, given | {"tasks": tasks, "format": format, "overwrite": overwrite})
     for (path, origin), report in zip(pending.items(), reports, strict=True):
-        if segments := "error" not in report and planned[path].finished(origin):
+        if "error" not in report and (segments := planned[path].finished(origin)):
             results[path] = VideoResult(path, "labelled", segments, planned[path].table, **report)
         else:
             results[path] = VideoResult(path, "failed", [], error=report.get("error", f"{path} changed meanwhile."))

@@ -56,7 +56,7 @@ class Card(Value):
     @classmethod
     def of(cls, run: Run) -> Self:
         require_model(run)
-        temperature, typical = None, []
+        temperature, typical = None, list[float]()
         if run.validation:
             val = part_of(run.predictions(), "val")
             temperature = fit_temperature(vectors(val, "logits"), label_numbers(val["label"].to_pylist(), run.classes))

@@ -54,7 +54,8 @@ class _Canvas:
         image = Image.fromarray(upright(picture)).resize(self._size, Image.Resampling.BILINEAR)
         scale = np.tile(np.divide(self._size, picture.size), 2)
         kept = np.array(picture.kept)
-        square = np.tile(kept[:2], 2) + fitted_box(*(kept[2:] - kept[:2]).tolist(), self._fit)
+        width, height = (kept[2:] - kept[:2]).tolist()
+        square = np.tile(kept[:2], 2) + np.array(fitted_box(width, height, self._fit))
         left, top, right, bottom = np.rint(square * scale).astype(int).tolist()
         # With `pad`, the square reaches past the region.
         x0, y0, x1, y1 = np.rint(square.clip(np.tile(kept[:2], 2), np.tile(kept[2:], 2)) * scale).astype(int).tolist()

@@ -59,6 +59,6 @@ def timeline(segments: Sequence[Segment], found: Probabilities, classes: Sequenc
 
 def _in_columns(found: Probabilities) -> np.ndarray:
     """[classes, columns]: the mean over equal stretches of time, so that a long video draws as fast as a short one."""
-    edges, lengths = np.linspace(*found.seconds[[0, -1]], _COLUMNS + 1), np.diff(found.seconds)
+    edges, lengths = np.linspace(found.seconds[0], found.seconds[-1], _COLUMNS + 1), np.diff(found.seconds)
     sums = (np.interp(edges, found.seconds, np.append(0, np.cumsum(row * lengths))) for row in found.values.T)
     return np.diff(list(sums)) / np.diff(edges)

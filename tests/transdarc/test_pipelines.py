@@ -41,8 +41,8 @@ def test_a_sweep_calibrates_each_run_as_the_command_would(world):
     settings = tc.CalibrationSettings(epochs=2, common_samples=10)
     assert str(tc.calibrate_run(runs[0]["run"], settings, compute=CPU).folder) == runs[4]["run"]
     again = world.cli("sweep", path, "--seeds", 2, "--device", "cpu").stdout
-    assert again.count("reused") == 12
-    assert "cal. head" in again
+    assert again.count("4 reused") == 3
+    assert "cal. head" in again and again.count("cal. ") == again.count("cal. head")
 
 
 def test_missing_variants_stop_a_sweep_before_it_trains(world):

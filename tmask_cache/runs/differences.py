@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tmask_cache.runs.identity import PREFIX, RunIdentity
+from tmask_cache.runs.identity import NETWORK, PREFIX, RunIdentity
 
 # Digests, and what repeats another setting.
 _UNSAID = ("adapted_pairs", "weights_digest", "method")
@@ -25,13 +25,14 @@ def flat_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def differing(groups: Sequence[Sequence[Mapping[str, Any]]], without: Sequence[str] = ()) -> list[dict[str, str]]:
     """For each group of runs, the probe and the settings in which the groups differ, in words.
 
+    What only calibrations or networks have counts where it differs among those, since the probe's name says the rest.
     A cache's long name is given only where nothing else tells two groups apart.
     """
     flat = [[flat_settings(settings) for settings in group] for group in groups]
     names = dict.fromkeys(["probe", *(name for group in flat for settings in group for name in settings)])
     columns = {name: [_words(group, name) for group in flat] for name in names if name not in (*_UNSAID, *without)}
     caches = columns.pop("cache", [""] * len(flat))
-    columns = {name: cells for name, cells in columns.items() if name == "probe" or len(set(cells)) > 1}
+    columns = {name: cells for name, cells in columns.items() if name == "probe" or _differs(name, cells)}
     if len(set(zip(caches, *columns.values(), strict=True))) > len(set(zip(*columns.values(), strict=True))):
         columns["cache"] = caches
     return [{name.replace(PREFIX, "cal. "): cells[row] for name, cells in columns.items()} for row in range(len(flat))]
@@ -42,6 +43,11 @@ def captions(runs: Mapping[Path, RunIdentity]) -> dict[Path, str]:
     rows = differing([[identity.recorded()] for identity in runs.values()], without=("probe", "mask"))
     details = (", ".join(f"{name} {cell}" for name, cell in row.items() if cell != "-") for row in rows)
     return {folder: folder.name + f" ({words})" * bool(words) for folder, words in zip(runs, details, strict=True)}
+
+
+def _differs(name: str, cells: Sequence[str]) -> bool:
+    of_one_kind = name.startswith(PREFIX) or name in NETWORK
+    return len(set(cells) - ({"-"} if of_one_kind else set())) > 1
 
 
 def _words(group: Sequence[Mapping[str, Any]], name: str) -> str:

@@ -15,6 +15,7 @@ PARTS: tuple[Part, ...] = ("train", "val", "test")
 
 ALL_SPLITS: Final = "all"
 MAX_FRAMES = 512
+TEST_WINDOWS = 3
 LEARNING_RATE = 1e-3
 LEARNING_RATES = {"linear": 1e-2, "attn": 3e-4}
 """The probes that have another default. All were set on validation clips."""

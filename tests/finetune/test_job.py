@@ -11,11 +11,17 @@ import tmask_cache as tc
 from tests import worlds
 from tests.finetune.training import finetune
 from tests.train.boards import recorded, shown
+from tmask_cache.data.clips import CachedClips
+from tmask_cache.finetune.loading import load_network
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.scores import part_of
+from tmask_cache.settings import DataSettings
 from tmask_cache.system.command_line import suggested
 from tmask_cache.train import trainer
 from tmask_cache.train.learner import Learner
+from tmask_cache.workspace import Workspace
+
+CPU = torch.device("cpu")
 
 
 def logits(run):
@@ -30,6 +36,8 @@ def test_a_network_is_a_run_like_a_probes(pixel_world, tmp_path, device):
     stored = load_file(run.folder / "weights.safetensors")
     # Two adapters of 128 to 64 to 128 with a kernel of 3, and a head for three classes.
     assert found["trainable_parameters"] == sum(map(torch.numel, stored.values())) < 2 * (2 * 128 * 64 + 1000)
+    backbone = sum(map(torch.numel, load_file(f"{world.backbone}/model.safetensors").values()))
+    assert found["parameters"] - found["trainable_parameters"] == pytest.approx(backbone, rel=0.01)
     assert {name.partition(".")[0] for name in stored} == {"adapters", "classifier"}
     assert world.json("finetune", "--backbone", world.backbone, *words) == found
 
@@ -110,6 +118,19 @@ def test_predict_gives_a_clip_the_logits_of_evaluate_from_the_cache_or_the_video
         shutil.rmtree(world.workspace / "caches", ignore_errors=True)
     segments = tc.predict_video(run, video, device=device).segments
     assert (segments[0].start_frame, segments[-1].end_frame) == (0, sum(worlds.CLIP_LENGTHS))
+
+
+def test_two_test_windows_are_scored_where_asked(pixel_world):
+    usual, run = finetune(pixel_world, epochs=1), finetune(pixel_world, epochs=1, test_windows=2)
+    data, model = CachedClips(Workspace(pixel_world.workspace), DataSettings(backbone="pixels")), load_network(run, CPU)
+    clips, expected = data.val.clips, []
+    assert (clips.pools.sizes > clips.pools.window).any() and run.name != usual.name
+    for starts in clips.pools.test_windows(2):
+        rows = clips.rows[0, starts[:, None] + np.arange(clips.pools.window)]
+        pixels = torch.from_numpy(data.cache.read("pixels", rows.ravel())).unflatten(0, rows.shape)
+        expected.append(model.probe(pixels).mean(0).detach())
+    np.testing.assert_allclose(logits(run)[: len(clips)], torch.stack(expected), atol=1e-5)
+    assert np.abs(logits(run) - logits(usual)).max() > 1e-5
 
 
 def test_without_pixels_the_command_that_is_suggested_makes_them(world):

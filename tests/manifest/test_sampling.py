@@ -10,7 +10,7 @@ import tmask_cache as tc
 from tmask_cache.cache.videos import Video
 from tmask_cache.extract.plan import plan_frames
 from tmask_cache.manifest.clips import SCHEMA
-from tmask_cache.manifest.sampling import on_grid, sample_clips
+from tmask_cache.manifest.sampling import Pools, on_grid, sample_clips
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.settings import Sampling
 from tmask_cache.workspace import Workspace
@@ -104,3 +104,11 @@ def test_driveact_needs_about_21_frames_a_clip(tmp_path):
         grid = [frame for frame in range(start, end) if frame % 4 == 0]
         expected |= {(clip["video"], f) for f in (grid if len(grid) >= 16 else np.linspace(start, end - 1, 16).round())}
     assert len(plan_frames(table, videos, Sampling()).keys) == len(expected) == 209_818
+
+
+def test_two_windows_lie_a_quarter_from_each_end_and_among_the_cached_frames():
+    sizes = np.arange(32, 200)
+    pools = Pools(32, np.arange(sizes.sum()), sizes, np.zeros(len(sizes), bool))
+    starts = pools.test_windows(2)
+    assert (starts - pools.firsts[:, None])[[0, 13, 100]].tolist() == [[0, 0], [3, 10], [0, 100]]
+    assert pools.needed(np.zeros(len(sizes), bool))[starts[..., None] + np.arange(32)].all()

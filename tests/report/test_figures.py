@@ -1,6 +1,7 @@
 """Each table's figures, on runs whose mistakes are known."""
 
 import csv
+import itertools
 import math
 import re
 
@@ -254,12 +255,27 @@ def test_one_view_one_seed_and_one_probe_give_what_they_can(tmp_path):
 def test_the_paper_is_quoted_only_on_its_own_task(tmp_path, classes, kind, quoted):
     names = [f"c{number}" for number in range(classes)]
     made = Made(tmp_path, names, ["nir_front_top", "nir_back"], subjects=1, kind=kind, default_task="midlevel")
-    made.run()
+    plain = made.run()
     assert bool(made.blocks(published_section)) == quoted
     if quoted:
-        ours, *theirs = made.table(published_section, "published")
-        assert ours["Source"].startswith("Measured") and all(row["Source"].startswith("Quoted") for row in theirs)
-        assert {row["Method"]: row["Cross-view: Top-1"] for row in theirs}["M2-CLIP"] == 24.52
+        for method, backbone in (("aim", "clip-vit-b16"), ("aim", "dinov2-base"), ("tsm", "resnet50")):
+            settings = plain.settings | {
+                "probe": method,
+                "method": method,
+                "backbone": backbone,
+                "weights": "published",
+            }
+            counts = {"parameters": 9_000_000, "frozen_parameters": 7_000_000}
+            made.run(probe=method, backbone=backbone, record={"kind": "finetuned", "settings": settings, **counts})
+        rows = made.table(published_section, "published")
+        pairs = [
+            (above["Source"].split()[1], above["Method"], row["Method"], row["Parameters, M"])
+            for above, row in itertools.pairwise(rows)
+            if above["Source"].startswith("Quoted") and row["Source"].startswith("Measured")
+        ]
+        assert pairs[0][:3] == ("probes", "STEP", "STEP") and rows[-1]["Source"].startswith("Measured")
+        assert pairs[1:3] == [("adapters", "AIM", "AIM", 2), ("full", "TSM*", "TSM", 2)]
+        assert {row["Method"]: row["Cross-view: Top-1"] for row in rows}["M2-CLIP"] == 24.52
 
 
 def test_a_strip_dims_exactly_the_masked_patches():

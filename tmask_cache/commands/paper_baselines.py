@@ -16,7 +16,7 @@ from tmask_cache.finetune.networks.catalogue import check_network
 from tmask_cache.finetune.networks.methods import METHODS, forward_flops, method_named, training_flops
 from tmask_cache.finetune.settings import FinetuneSettings
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.settings import Compute, ProbeSettings
+from tmask_cache.settings import TEST_WINDOWS, Compute, ProbeSettings
 from tmask_cache.sweep.job import SweepRun, run_sweep
 from tmask_cache.system.progress import log
 from tmask_cache.system.records import result
@@ -107,7 +107,7 @@ class Baselines:
         clips = Selection(load_manifest(self._workspace), s.task, s.split, s.train_view)
         train, val = (len(clips.clips(clips.train_views, [part])) for part in ("train", "val"))
         scored = val + len(clips.clips(clips.scored_views(), ["test"]))
-        windows = 3 if self._pixels.sampling.sampling == "window" else 1
+        windows = TEST_WINDOWS if self._pixels.sampling.sampling == "window" else 1
         return s.epochs * (train * step + val * forward) + windows * scored * forward
 
 

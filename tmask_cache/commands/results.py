@@ -41,6 +41,7 @@ def _rows(run: Run, chosen: bool) -> list[dict[str, Any]]:
         **flat_settings(run.settings),
         "image_size": cache.get("image_size"),
         **run.model_dump(include={"best_epoch", "parameters", "train_clips_per_second"}),
+        "trainable_parameters": run.trainable_parameters,
         "tau": run.tau,
     }
     return [

@@ -49,9 +49,12 @@ def score_zero_shot(
     side = _text_side_of(data.cache.identity)
     weights = {"project.weight": side.image_projection, "classifier.weight": _class_vectors(side, prompts, device)}
 
-    chosen = {"probe": ZERO_SHOT, "mask": "none", "seed": 0, "precision": "float32"}
-    identity = RunIdentity(**data.settings.model_dump(), **chosen).changed(
+    identity = RunIdentity(**data.settings.model_dump()).changed(
         kind=ZERO_SHOT,
+        probe=ZERO_SHOT,
+        mask="none",
+        seed=0,
+        precision="float32",
         probe_option={"prompts": f"{path.stem} {digest(prompts)[:8]}"} if path else {},
         test_view=manifest.view_names(settings.test_view) if settings.test_view else (),
         cache_fingerprint=data.cache.identity.fingerprint,

@@ -16,6 +16,7 @@ from tmask_cache.data.store import RowStore
 from tmask_cache.data.windows import Batch, Windows, window_seeds
 from tmask_cache.probes.base import inverse_norm
 from tmask_cache.probes.motion import describe_motion, motion_widths
+from tmask_cache.settings import TEST_WINDOWS
 from tmask_cache.system.hardware import to_device, usable_from_threads
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.prefetch import prefetched
@@ -63,8 +64,8 @@ def window_means(pooled: Tensor, places: Tensor) -> Tensor:
 class ClipSource:
     """A window starts at a position in the clips' pools. Variant v's positions follow those of variant v - 1."""
 
-    def __init__(self, clips: ClipSet, device: torch.device) -> None:
-        self.clips, self._device = clips, device
+    def __init__(self, clips: ClipSet, device: torch.device, test_windows: int = TEST_WINDOWS) -> None:
+        self.clips, self._device, self._test_windows = clips, device, test_windows
         self._rows, self._offsets = clips.rows.ravel(), np.arange(clips.pools.window)
 
     def epoch(self, seed: int, epoch: int) -> Windows:
@@ -77,9 +78,9 @@ class ClipSource:
         return Windows(order, starts[order], seeds)
 
     def scored(self, seed: int, middle_only: bool, variant: int) -> tuple[Windows, np.ndarray]:
-        """The first, middle and last windows. A short clip's are the same one, which is run once."""
+        """The test windows. A short clip's are the same one, which is run once."""
         pools = self.clips.pools
-        starts = pools.test_windows()[:, 1:2] if middle_only else pools.test_windows()
+        starts = pools.test_windows()[:, 1:2] if middle_only else pools.test_windows(self._test_windows)
         distinct, first, window_of = np.unique(starts, return_index=True, return_inverse=True)
         clips = first // starts.shape[1]
         seeds = window_seeds(seed, self.clips.videos[clips], pools.frames[distinct])

@@ -15,7 +15,7 @@ from tmask_cache.data.batches import FETCHES_AHEAD, ClipSource
 from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.store import RowStore
 from tmask_cache.data.windows import Batch, Windows
-from tmask_cache.settings import BRIGHTNESS, SMALLEST_CROP
+from tmask_cache.settings import BRIGHTNESS, SMALLEST_CROP, TEST_WINDOWS
 from tmask_cache.system.hardware import usable_from_threads
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.prefetch import prefetched
@@ -53,8 +53,9 @@ class PixelBatches(ClipSource):
         augmentation: Augmentation,
         device: torch.device,
         budget: Budget | None = None,
+        test_windows: int = TEST_WINDOWS,
     ) -> None:
-        super().__init__(clips, device)
+        super().__init__(clips, device, test_windows)
         self._augmentation, self._store = augmentation, RowStore(cache, [PIXELS], self._rows, device, budget)
         self.place = self._store.place
 

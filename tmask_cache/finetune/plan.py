@@ -10,7 +10,7 @@ from tmask_cache.data.clips import CachedClips
 from tmask_cache.data.pixel_batches import Augmentation, PixelBatches
 from tmask_cache.errors import UserError
 from tmask_cache.finetune.loading import load_network
-from tmask_cache.finetune.networks.base import Start
+from tmask_cache.finetune.networks.base import Network, Start
 from tmask_cache.finetune.passes import pass_bytes, plan_passes
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import Run
@@ -69,6 +69,9 @@ class NetworkPlan(CachePlan):
         return [model], Lesson(training, data.labels(data.train.clips), pace, validation, data.labels(val))
 
     def record(self, learner: Learner) -> tuple[Run, dict[str, Any], list[str]]:
-        run, weights, written = super().record(learner)
+        (run, weights, written), network = super().record(learner), learner.model.probe
+        assert isinstance(network, Network)
+        frozen = network.frozen_parameters
+        counts = {"parameters": network.trainable_parameters + frozen, "frozen_parameters": frozen}
         usual = self._defaults.rate(self.identity.batch_size), self._defaults.weight_decay
-        return run.model_copy(update={"usual": usual}), weights, written
+        return run.model_copy(update={"usual": usual, **counts}), weights, written

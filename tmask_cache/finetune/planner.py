@@ -10,7 +10,7 @@ from tmask_cache.finetune.networks.base import Start
 from tmask_cache.finetune.networks.methods import METHODS
 from tmask_cache.finetune.plan import NetworkPlan
 from tmask_cache.finetune.settings import FinetuneSettings
-from tmask_cache.settings import ProbeSettings, Sampling
+from tmask_cache.settings import TEST_WINDOWS, ProbeSettings, Sampling
 from tmask_cache.system.command_line import command_line, suggested
 from tmask_cache.system.hardware import training_precision
 from tmask_cache.train.planner import Planner
@@ -54,6 +54,7 @@ class NetworkPlanner:
                 "weights_digest": start.digest,
                 "crop": settings.crop,
                 "brightness": settings.brightness,
+                "test_windows": settings.test_windows if data.sampling.sampling == "window" else TEST_WINDOWS,
             },
         }
         identity = settings.changed(split=data.split).as_planned().changed(**data.settings.model_dump() | resolved)

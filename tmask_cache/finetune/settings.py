@@ -9,7 +9,7 @@ from tmask_cache.cache.settings import MAX_IMAGE_SIZE
 from tmask_cache.errors import UserError
 from tmask_cache.finetune.networks.methods import METHODS, method_named
 from tmask_cache.runs.identity import RunIdentity
-from tmask_cache.settings import BRIGHTNESS, SMALLEST_CROP, ProbeSettings, Settings
+from tmask_cache.settings import BRIGHTNESS, SMALLEST_CROP, TEST_WINDOWS, ProbeSettings, Settings
 
 _WHY_REFUSED = {
     **dict.fromkeys(("probe", "probe_option"), "a network has a head of its own. Give --method, or use `train-probe`"),
@@ -38,6 +38,9 @@ class NetworkSettings(Settings):
     )
     brightness: float = Field(
         default=BRIGHTNESS, ge=0, lt=1, description="A network's training clips get a gain within this of 1. 0: off."
+    )
+    test_windows: int = Field(
+        default=TEST_WINDOWS, ge=2, le=TEST_WINDOWS, description="A network scores a clip on 3 windows, or on 2."
     )
 
 

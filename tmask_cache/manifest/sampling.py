@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tmask_cache.settings import Sampling
+from tmask_cache.settings import TEST_WINDOWS, Sampling
 
 MAX_OVERRUN_FRAMES = 2
 # Containers round times to as little as a millisecond.
@@ -68,9 +68,16 @@ class Pools:
     def firsts(self) -> np.ndarray:
         return np.cumsum(self.sizes) - self.sizes
 
-    def test_windows(self) -> np.ndarray:
-        """[clips, 3]: the positions at which the first, middle and last windows start."""
+    def test_windows(self, count: int = TEST_WINDOWS) -> np.ndarray:
+        """[clips, count]: the positions at which the first, middle and last windows start.
+
+        Two windows start a quarter of the spare frames from each end. Of a long clip only the usual three are cached,
+        and the outer ones serve.
+        """
         room = self.sizes - self.window
+        if count == 2:
+            inset = room // (4 * self.stride) * self.stride * (room <= self.window)
+            return self.firsts[:, None] + np.stack([inset, room - inset], axis=1)
         return self.firsts[:, None] + np.stack(
             [np.zeros_like(room), room // (2 * self.stride) * self.stride, room], axis=1
         )

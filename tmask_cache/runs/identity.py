@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
-from tmask_cache.settings import ProbeSettings
+from tmask_cache.settings import TEST_WINDOWS, ProbeSettings
 from tmask_cache.system.files import digest
 
 if TYPE_CHECKING:
@@ -16,13 +16,20 @@ CALIBRATED = "transdarc"
 PREFIX = "calibration_"
 TUNED = ("lr", "weight_decay", "delta", "tau", PREFIX + "lr", PREFIX + "weight_decay")
 """Settings whose values are chosen on validation clips."""
+NETWORK = ("method", "version", "weights", "weights_digest", "crop", "brightness", "test_windows")
+"""The recorded settings that only a network has."""
 
 # The cache's fingerprint and the digest of the clips stand for these.
 _STOOD_FOR = ("cache", "backbone", "exclude_missing")
 # A later setting is left out while it has the value that earlier runs had. Else it would rename them all.
-_EARLIER_VALUES: dict[str, Any] = {"probe_option": {}, "mask_option": {}, "keep_epoch": "best", "shots": None}
+_EARLIER_VALUES: dict[str, Any] = {
+    "probe_option": {},
+    "mask_option": {},
+    "keep_epoch": "best",
+    "shots": None,
+    "test_windows": TEST_WINDOWS,
+}
 _ADAPTATION = ("adapted_view", "adapted_pairs")
-_NETWORK = ("method", "version", "weights", "weights_digest", "crop", "brightness")
 _LONGEST_WORD = 64
 
 
@@ -50,7 +57,7 @@ class RunIdentity(ProbeSettings):
         given = {name: value for name, value in settings.items() if name in known}
         calibration = {name.removeprefix(PREFIX): value for name, value in settings.items() if name.startswith(PREFIX)}
         given["probe"] = settings.get("base_probe", settings["probe"])
-        if network := {name: settings[name] for name in _NETWORK if name in settings}:
+        if network := {name: settings[name] for name in NETWORK if name in settings}:
             given["network"] = network
         return cls(**given, kind=kind, cache_fingerprint=cache_fingerprint, calibration=calibration)
 
@@ -58,6 +65,10 @@ class RunIdentity(ProbeSettings):
     def of_other_model(cls, name: str, selection: "Selection") -> Self:
         chosen = {"task": selection.task, "split": selection.split, "train_view": selection.train_views}
         return cls().changed(kind="external", probe=name, mask="none", seed=0, **chosen)
+
+    @property
+    def test_windows(self) -> int:
+        return self.network.get("test_windows", TEST_WINDOWS)
 
     def recorded(self) -> dict[str, Any]:
         """The `settings` of run.json."""

@@ -79,6 +79,8 @@ class Run(Record):
     clip_range: tuple[float, float] | None = None
     """How long the training clips last, without the shortest and longest 2%. Early runs lack it."""
     parameters: int | None = None
+    frozen_parameters: int = 0
+    """Those of `parameters` that an adapter's backbone has, which the run does not store."""
     usual: tuple[float, float] | None = None
     """Of a network: the learning rate and weight decay that its method has by default."""
     best_epoch: int | None = None
@@ -104,8 +106,7 @@ class Run(Record):
 
     @property
     def trainable_parameters(self) -> int | None:
-        """A frozen backbone's are never counted."""
-        return self.parameters
+        return self.parameters and self.parameters - self.frozen_parameters
 
     @property
     def identity(self) -> RunIdentity:

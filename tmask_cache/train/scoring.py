@@ -49,7 +49,7 @@ def apply_models(
     """
     needs = needs_of(models)
     source: Source = (
-        PixelBatches(data.cache, clips, Augmentation(flip=flip), budget.device)
+        PixelBatches(data.cache, clips, Augmentation(flip=flip), budget.device, None, run.identity.test_windows)
         if data.cache.identity.is_pixels
         else clip_source(data.cache, clips, needs, DTYPES[models[0].precision], budget.device)
     )

@@ -118,7 +118,10 @@ class CalibrationPlan(Plan):
 
     def record(self, learner: Learner) -> tuple[Run, dict[str, Any], list[str]]:
         head, base = learner.model.probe, self._start.weights()
-        parameters = sum(weight.numel() for weight in (*base.values(), *head.parameters()))
+        trained = [weight for name, weight in base.items() if ".running_" not in name]  # Not BatchNorm's statistics.
+        parameters = (
+            sum(weight.numel() for weight in (*trained, *head.parameters())) + self._start.run.frozen_parameters
+        )
         run = self._start.run.model_copy(update={"parameters": parameters})
         return run, base | head.state_dict(), [CALIBRATION, EMBEDDING_SAMPLE]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from tmask_cache.finetune.networks.base import Network, Start
-from tmask_cache.finetune.networks.frozen import ImageTower
+from tmask_cache.finetune.networks.frozen import FrozenLinear, FrozenNorm, ImageTower
 
 
 class Adapted(Network):
@@ -20,6 +20,11 @@ class Adapted(Network):
         super().__init__(start, classes)
         self.tower = ImageTower(start.loaded.image, start.image_size)
         self.register_parameter("frame_vectors", None)
+
+    @property
+    def frozen_parameters(self) -> int:
+        layers = (part for part in self.modules() if isinstance(part, FrozenLinear | FrozenNorm))
+        return self.tower.blank.numel() + sum(weight.numel() for layer in layers for weight in layer.buffers())
 
     def adapted_block(self, stream: Tensor, number: int, last: bool) -> Tensor:
         """[clips, frames, tokens, dim] in and out. The last block gives its first token alone."""

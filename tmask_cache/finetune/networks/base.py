@@ -63,6 +63,10 @@ class Network(Probe):
     def trainable_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
+    @property
+    def frozen_parameters(self) -> int:
+        return 0
+
     def block_bytes(self, itemsize: int, device: torch.device) -> list[tuple[float, float]]:
         """For one clip and each call of `block`: its input's size, and all that its backward pass needs."""
         raise NotImplementedError

@@ -31,7 +31,7 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
     def cells(method: Method) -> list[Cell]:
         share = masked_percent(method.runs, experiment.scopes[0]) if method.masked else None
         scores = experiment.scores(method.runs, metrics, interval=True)
-        return [*scores, method.first.parameters, share, len(method.runs)]
+        return [*scores, method.first.trainable_parameters, share, len(method.runs)]
 
     pooled = any(len(method.runs) > 1 for method in methods)
     sentences = [

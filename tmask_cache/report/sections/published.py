@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tmask_cache.report.experiment import METRIC_NAMES, Experiment
+from tmask_cache.report.methods import Method, grouped
 from tmask_cache.report.render.document import Block, Cell, Heading, Number, Table
 
 _CLASSES = 34
@@ -72,6 +73,17 @@ def _quoted(row: tuple, *digits: int) -> list[Cell]:
     return [row[0], *(v if v is None else Number(v, digits=d) for v, d in zip(row[1:], digits, strict=True))]
 
 
+def _counterpart(method: Method) -> tuple[str, str] | None:
+    """The group and the name of the quoted row that has this method on this family of backbones."""
+    name, backbone = method.name.partition(" (")[0], method.facts["backbone"].lower()
+    for group, rows in _ACCURACY.items():
+        family = group.partition(" on ")[2].partition(" ")[0].lower()
+        for row in rows:
+            if row[0].rstrip("*") == name and family in backbone and method.first.kind in ("probe", "finetuned"):
+                return group, row[0]
+    return None
+
+
 def published_section(experiment: Experiment) -> Iterator[Block]:
     """Only for the paper's own task. The synthetic cabin has Drive&Act's layout, but not its classes."""
     if (experiment.manifest.kind, experiment.task, experiment.train_views) != ("driveact", "midlevel", [_HOME]):
@@ -84,21 +96,24 @@ def published_section(experiment: Experiment) -> Iterator[Block]:
         "all the views in its cross-view mean, so the two are not like for like."
     )
     scopes = experiment.trained, experiment.cross
-    ours: list[list[Cell]] = [
-        [
-            f"Measured here: {method.setup}",
-            method.name,
-            None if method.first.parameters is None else Number(method.first.parameters / 1e6, digits=2),
-            *(experiment.accuracy(method.runs, scope, metric) for scope in scopes for metric in METRIC_NAMES),
-        ]
-        for method in experiment.headline
-    ]
+
+    def measured(method: Method) -> list[Cell]:
+        count = method.first.trainable_parameters
+        scores = (experiment.accuracy(method.runs, scope, metric) for scope in scopes for metric in METRIC_NAMES)
+        millions = None if count is None else Number(count / 1e6, digits=2)
+        return [f"Measured here: {method.setup}", method.name, millions, *scores]
+
+    ours, paired = grouped(experiment.headline, _counterpart), list[list[Cell]]()
+    for group, quoted in _ACCURACY.items():
+        for row in quoted:
+            paired += [[f"Quoted: {group}", *_quoted(row, 1, *[2] * 6)], *map(measured, ours.get((group, row[0]), []))]
     yield Table(
         "published",
         "Our figures and the paper's",
-        "In percent. The paper's Table II gives 61.36 for the cross-view top-5 of STEP + T-Mask on DINOv2.",
+        "In percent, with trained parameters. Each of our rows follows the paper's for its method, and those without "
+        "one come last. The paper's Table II gives 61.36 for the cross-view top-5 of STEP + T-Mask on DINOv2.",
         ["Source", "Method", "Parameters, M", *((scope, name) for scope in _SCOPES for name in METRIC_NAMES.values())],
-        ours + [[f"Quoted: {group}", *_quoted(row, 1, *[2] * 6)] for group, rows in _ACCURACY.items() for row in rows],
+        [*paired, *map(measured, ours.get(None, []))],
     )
     others: list[tuple[str, str, str, list[Heading], list[list[Cell]]]] = [
         (

@@ -83,9 +83,18 @@ def _text_side(model_name: str, whole: Any) -> TextSide | None:
         and max(tokenise("")) < whole.vocab_size
     ):
         return None
-    words = tokenise, whole.token_embedding.weight, whole.positional_embedding
-    body = [_block_weights(block) for block in blocks], blocks[0].attn.num_heads, _activation(blocks[0]), whole.ln_final
-    return TextSide(*words, *body, projections[0].T, projections[1].T, whole.logit_scale.exp().item())
+    return TextSide(
+        tokenise,
+        whole.token_embedding.weight,
+        whole.positional_embedding,
+        [_block_weights(block) for block in blocks],
+        blocks[0].attn.num_heads,
+        _activation(blocks[0]),
+        whole.ln_final,
+        whole.text_projection.T,
+        whole.visual.proj.T,
+        whole.logit_scale.exp().item(),
+    )
 
 
 def _block_weights(block: Any) -> BlockWeights:

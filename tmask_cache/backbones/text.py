@@ -12,7 +12,7 @@ from tmask_cache.system.files import digest
 
 
 def values_digest(tensors: Iterable[Tensor]) -> str:
-    return digest([hashlib.sha256(tensor.detach().float().contiguous().numpy()).hexdigest() for tensor in tensors])
+    return digest([hashlib.sha256(tensor.detach().float().contiguous().numpy().data).hexdigest() for tensor in tensors])
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -94,6 +95,10 @@ class FrozenBlock(nn.Module):
         return (4 + 4 * itemsize) * self.dim + 4 * self.heads, 4 * self.dim + itemsize * len(self.expand.weight)
 
 
+def frozen_blocks(blocks: Sequence[BlockWeights], heads: int, activation: Activation) -> Sequence[FrozenBlock]:
+    return cast(Sequence[FrozenBlock], nn.ModuleList(FrozenBlock(block, heads, activation) for block in blocks))
+
+
 @dataclass(frozen=True)
 class ImageWeights:
     """A standard vision transformer at one image size."""
@@ -135,7 +140,7 @@ class ImageTower(Frozen):
         self.patchify = FrozenLinear(weights.kernel.permute(0, 2, 3, 1).flatten(1))
         self.hold(blank=weights.blank, is_patch=(torch.arange(self.tokens)[:, None] >= self.first_patch).float())
         self.first_norm = FrozenNorm(weights.first_norm) if weights.first_norm else nn.Identity()
-        self.blocks = nn.ModuleList(FrozenBlock(block, weights.heads, weights.activation) for block in weights.blocks)
+        self.blocks = frozen_blocks(weights.blocks, weights.heads, weights.activation)
         self.norm = FrozenNorm(weights.norm)
 
     def stream(self, pixels: Tensor, frame_vectors: Tensor | None = None) -> Tensor:

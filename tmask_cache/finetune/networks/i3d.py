@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +81,8 @@ class Mixed(nn.Module):
         return torch.cat(branches, 1)
 
     def position_bytes(self, itemsize: int) -> int:
-        return self.width * itemsize + sum(part.position_bytes(itemsize) for part in self.children())
+        parts: Any = self.children()
+        return self.width * itemsize + sum(part.position_bytes(itemsize) for part in parts)
 
 
 class I3d(Whole):
@@ -116,9 +118,10 @@ class I3d(Whole):
 
     def block_bytes(self, itemsize: int, device: torch.device) -> list[tuple[float, float]]:
         itemsize = 4 if device.type == "cpu" else itemsize  # There autocast pools in float32.
-        lengths, blocks = [self.frames, self.image_size, self.image_size], []
+        lengths, blocks = [self.frames, self.image_size, self.image_size], list[tuple[float, float]]()
+        parts: Any = self.body.children()
         given, padded = 12 * math.prod(lengths), 3 * itemsize * math.prod(length + 5 for length in lengths)
-        for part in self.body.children():
+        for part in parts:
             lengths = [-(-length // stride) for length, stride in zip(lengths, part.stride, strict=True)]
             blocks.append((given, math.prod(lengths) * part.position_bytes(itemsize) + padded))
             given, padded = math.prod(lengths) * part.width * itemsize, 0

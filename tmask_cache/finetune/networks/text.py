@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from tmask_cache.backbones.text import TextSide
 from tmask_cache.errors import UserError
 from tmask_cache.finetune.networks.base import without_autocast
-from tmask_cache.finetune.networks.frozen import Frozen, FrozenBlock, FrozenLinear, FrozenNorm
+from tmask_cache.finetune.networks.frozen import Frozen, FrozenBlock, FrozenLinear, FrozenNorm, frozen_blocks
 
 
 def as_words(label: str) -> str:
@@ -47,7 +47,7 @@ class TextTower(Frozen):
         start = torch.cat([words[:, :1], F.pad(words[:, 1:], (0, 0, gap, 0))], 1)
         ends = torch.tensor([len(row) + gap - 1 for row in numbers])
         self.hold(start=start + side.positions[: start.shape[1]], ends=ends)
-        self.blocks = nn.ModuleList(FrozenBlock(block, side.heads, side.activation) for block in side.blocks)
+        self.blocks = frozen_blocks(side.blocks, side.heads, side.activation)
         self.ending = TextEnding(side, self.blocks[-1])
 
     def before_last_mlp(self, learned: Tensor | None = None) -> Tensor:

@@ -30,7 +30,7 @@ class _Shift(torch.autograd.Function):
         return _shifted(maps, frames, 1)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _shifted(gradient, context.frames, -1), None
 
 

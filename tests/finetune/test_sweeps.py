@@ -1,23 +1,12 @@
-import json
-
-import numpy as np
 import pytest
-import torch
 
 import tmask_cache as tc
-from tests.finetune.training import finetune
+from tests.finetune.training import finetune, paper
 from tmask_cache.finetune.networks.methods import METHODS, forward_flops, training_flops
-from tmask_cache.finetune.planner import NetworkPlanner
 from tmask_cache.finetune.settings import SweepSettings
 from tmask_cache.manifest.store import load_manifest
-from tmask_cache.runs.predictions import vectors
-from tmask_cache.sweep.distribute import describe, rebuild
 from tmask_cache.sweep.pipeline import Pipeline
-from tmask_cache.train.execution import execute
-from tmask_cache.train.planner import Planner
 from tmask_cache.workspace import Workspace
-
-CPU = torch.device("cpu")
 
 
 def expanded(world, pipeline, **overrides):
@@ -52,23 +41,10 @@ def test_a_sweep_makes_the_runs_of_the_single_commands_and_keeps_the_methods_rat
     assert swept.runs[1].run == usual.folder
 
 
-def test_a_worker_rebuilds_the_plan_and_gives_the_same_run(pixel_world, tmp_path):
-    other, planner = pixel_world.copy(tmp_path / "other"), Planner(Workspace(pixel_world.workspace), CPU)
-    plan = NetworkPlanner(planner).plan(tc.FinetuneSettings(backbone=other.backbone, epochs=1, precision="float32"))
-    (run,) = execute(rebuild(json.loads(json.dumps([describe(plan)])), {}, planner), CPU, None)
-    expected = finetune(other, epochs=1)
-    assert run.name == expected.name
-    np.testing.assert_array_equal(*(vectors(one.predictions(), "logits") for one in (run, expected)))
-
-
 def test_the_transdarc_pipeline_asks_for_the_papers_frames(_with_pixels):
     found = _with_pixels.json("sweep", "transdarc-swin", "--dry-run")
     assert [run["settings"]["probe"] for run in found["runs"]] == ["video-swin", "transdarc"]
     assert "--frames 32 --fps 15" in found["missing"][0]
-
-
-def paper(world, *words):
-    return ["paper", "--backbone", world.backbone, "--frames", 4, "--epochs", 1, "--pipeline", "masking", *words]
 
 
 def test_the_dry_run_of_the_baselines_counts_disk_and_operations(fresh_world):
@@ -82,15 +58,3 @@ def test_the_dry_run_of_the_baselines_counts_disk_and_operations(fresh_world):
     assert cost["networks"][0]["flops"] == 2 * (18 * training_flops(*shape) + (6 + 3 * 30) * forward_flops(*shape))
     assert "PFLOP" in fresh_world.cli(*paper(fresh_world, "--dry-run", "--baselines")).stdout
     assert not list(fresh_world.workspace.glob("caches/*"))
-
-
-def test_paper_trains_the_baselines_on_the_probes_clips(fresh_world, monkeypatch):
-    world, report = fresh_world, type("Report", (), {"page": None, "files": []})
-    monkeypatch.setattr("tmask_cache.commands.paper.build_report", lambda *given, **named: report)
-    words = paper(world, "--image-size", 28, "--baselines", "--device", "cpu", "--method")
-    refused = world.cli(*words, "i3d")
-    assert "--weights i3d=FILE" in refused.stderr and not list(world.workspace.glob("caches/*"))
-    *probes, network = (tc.load_run(run["run"]) for run in world.json(*words, f"st-adapter={world.backbone}")["runs"])
-    assert {(run.training_data, run.test_data) for run in probes} == {(network.training_data, network.test_data)}
-    again = world.json(*words, f"st-adapter={world.backbone}", "--dry-run")
-    assert (again["baselines"]["flops"], again["bytes"]) == (0, 0)

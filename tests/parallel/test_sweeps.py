@@ -36,6 +36,16 @@ def test_any_workers_give_the_same_runs(world, tmp_path, local_slurm):
         assert len(list(copy.workspace.glob("jobs/*"))) == 1
 
 
+def test_a_slurm_job_trains_and_calibrates_a_network_as_one_process_does(world, tmp_path, local_slurm):
+    world.extract(backbone="pixels")
+    network = {"method": "aim", "backbone": world.backbone, "epochs": 2, "precision": "float32", "test_windows": 2}
+    pipeline = {"base": network, "calibrate": {"epochs": 1, "rare_samples": 2, "common_samples": 2}}
+    places = (world.copy(tmp_path / "slurm"), tc.Cluster(slurm=True, jobs=1, gpus=0)), (world, tc.Compute(device="cpu"))
+    found, expected = (tc.run_sweep(pipeline, one.workspace, compute).runs for one, compute in places)
+    assert [run.status for run in found] == ["done", "done"]
+    assert_same_runs(found, expected)
+
+
 def test_workers_draw_the_same_shots_write_curves_and_are_followed_by_name(world, caplog):
     grid = {"base": {"probe": "linear", "epochs": 3, "shots": 2}, "grid": {"seed": [0, 1]}}
     with caplog.at_level("INFO"):

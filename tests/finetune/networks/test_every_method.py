@@ -93,6 +93,18 @@ def test_checkpointing_changes_neither_gradients_nor_statistics(name, tiny, devi
     torch.testing.assert_close(*(network.state_dict() for network in networks))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_checkpointed_step_in_bfloat16_is_near_to_float32(name, tiny, device):
+    network, pixels, found = stirred(tiny(name, size=16)).to(device), clips(2, size=16).to(device), []
+    network.train(name not in ("tsm", "i3d"))  # BatchNorm of so few values magnifies any rounding.
+    for dtype, network.checkpointing in (torch.float32, False), (torch.bfloat16, True):
+        with seeded(0, pixels.device):
+            loss_of(network, pixels, torch.arange(2, device=device), dtype).backward()
+        found.append(torch.cat([p.grad.flatten() for p in network.parameters() if p.grad is not None]))
+        network.zero_grad()
+    assert found[1].dtype == torch.float32 and 0 < error(found[1], found[0]) < 0.2
+
+
 def saved_bytes(network, count, dtype, device):
     storages, pixels = {}, clips(count, network.frames, network.image_size).to(device)
 

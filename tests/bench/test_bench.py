@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import tmask_cache as tc
 from tests.worlds import World
-from tmask_cache.bench import run, synthetic, textbook
+from tmask_cache.bench import commands, run, synthetic, textbook
+from tmask_cache.bench.timing import Rig
+from tmask_cache.cli.main import app
 from tmask_cache.data.clips import CachedClips
 from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.video.timeline import scan
@@ -38,6 +41,16 @@ def test_quick_leaves_out_the_commands_and_repeats_only_if_asked(tmp_path, monke
     World(tmp_path, "").json("bench", "--quick", "--small", "--only", "commands", "--repeats", 2)
     quick = [(group, 1, True) for group in ("training", "extraction", "decoding", "reading", "finetune")]
     assert ran == [*quick, ("command", 2, True)]
+
+
+def test_the_commands_that_are_timed_at_ten_times_the_clips_work(tmp_path, monkeypatch):
+    def in_this_process(workspace, words):
+        result = CliRunner().invoke(app, [*words, "--workspace", str(workspace.root)])
+        assert result.exit_code == 0, result.output
+
+    monkeypatch.setattr(commands, "DRIVEACT_CLIPS", {"train": 4, "val": 1, "test": 1})
+    monkeypatch.setattr(commands, "_run", in_this_process)
+    assert len(list(commands._tenfold_rows(tmp_path, Rig(torch.device("cpu"), 1)))) == 7
 
 
 def test_synthetic_tokens_are_masked_like_the_papers(tmp_path):

@@ -46,6 +46,18 @@ def test_two_methods_pool_their_folds_and_seeds_into_the_paired_t_interval_over_
         assert row["Balanced: Low"] == pytest.approx(found[scope]["balanced"]["low"], abs=1e-5)
 
 
+def test_only_the_seeds_that_both_have_count_as_in_the_report(tmp_path):
+    made = Made(tmp_path, splits=2)
+    for mask, split, seed in [("none", 0, 0), ("tmask", 0, 0), ("tmask", 0, 1), ("none", 1, 0), ("tmask", 1, 1)]:
+        made.run(by_luck((mask, seed)), mask=mask, split=split, seed=seed)
+    found, (_, row) = (
+        tc.compare_runs("mask=tmask", "mask=none", tmp_path),
+        made.table(differences_section, "differences"),
+    )
+    assert found.cross_view.balanced.difference == pytest.approx(row["Balanced: Difference"], abs=1e-5)
+    assert len(found.a.runs) == len(found.b.runs) == 2 and "leaves out 1 of the runs" in found.notes[0]
+
+
 def test_two_runs_differ_by_their_scores_either_way_round_and_a_run_not_from_itself(tmp_path):
     made = Made(tmp_path)
     one, other = made.run(by_luck(0)), made.run(by_luck(1), seed=1)

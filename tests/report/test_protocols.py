@@ -15,6 +15,7 @@ from tmask_cache.report.sections.curves import curves_section
 from tmask_cache.report.sections.fused import fused_section
 from tmask_cache.report.sections.shots import shots_section
 from tmask_cache.report.study import read_records
+from tmask_cache.runs.adaptation import name_of_adapted
 from tmask_cache.runs.fusion import fused_scores
 from tmask_cache.runs.record import write_curve
 from tmask_cache.runs.scores import part_of
@@ -122,10 +123,13 @@ def test_fused_cameras_outvote_each_views_own_mistake_as_in_evaluate(tmp_path):
 
 def test_an_adapted_run_is_set_against_its_base_and_is_in_no_other_table(tmp_path):
     made = Made(tmp_path)
-    base = made.run(knows({"front": 4, "side": 1, "top": 1}))
-    adapted = {"kind": "adapted", "settings": base.settings | {"adapted_view": ["side"], "adapted_pairs": "x"}}
+    base = made.run(knows({"front": 4, "side": 1, "top": 1}), keep_epoch="best")
+    identity = base.identity.changed(kind="adapted", adapted_view=["side"], adapted_pairs="x", keep_epoch="last")
+    adapted = {"kind": "adapted", "settings": identity.recorded()}
     run = made.run(knows({"front": 4, "side": 3, "top": 2}), record=adapted, validation=99)
+    run = tc.load_run(run.folder.rename(run.folder.with_name(name_of_adapted(identity, base, None))))
     assert column(made.table(accuracy_section, "accuracy"), "Cross-view: Balanced") == [25]
+    made.run(keep_epoch="last")
     assert [list(row.values())[1:] for row in made.table(adapted_section, "adapted")] == [
         ["Trained on: front", 100, 100, 0],
         ["Adapted to: side", 25, 75, 50],
@@ -133,7 +137,7 @@ def test_an_adapted_run_is_set_against_its_base_and_is_in_no_other_table(tmp_pat
     ]
     alone = tc.build_report(made.workspace, runs=run.name)
     assert {file.stem for file in alone.files} == {"report", "adapted", "settings", "runs"}
-    found = tc.compare_runs("kind=adapted", "STEP", made.workspace)
+    found = tc.compare_runs("kind=adapted", base, made.workspace)
     assert found.cross_view.balanced.difference == 37.5 and "not the paper's protocol" in " ".join(found.notes)
 
 

@@ -11,6 +11,7 @@ from tmask_cache.manifest.store import load_manifest
 from tmask_cache.runs.current import Present
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.sweep.pipeline import Pipeline
+from tmask_cache.sweep.summary import Summaries
 from tmask_cache.workspace import Workspace
 
 CPU = tc.Compute(device="cpu")
@@ -158,6 +159,12 @@ def test_the_summary_has_one_row_for_each_method_with_the_chosen_values(world):
         assert method["spread"]["cross_view"] == pytest.approx(np.std(scores, ddof=1))
         assert f"{np.mean(scores):.1f} ± {np.std(scores, ddof=1):.1f} (" in line
     assert "3 reused" in world.cli(*words, "--dry-run").stdout
+
+
+def test_a_sweep_over_the_epoch_to_keep_has_a_row_for_each_rule(world):
+    pipeline = {"grid": {"keep_epoch": ["best", "last"], "seed": [0, 1]}}
+    methods = Summaries(tc.run_sweep(pipeline, world.workspace, CPU, overrides=QUICK).runs).methods
+    assert [(row.shared_settings["keep_epoch"], len(row.runs)) for row in methods] == [("best", 2), ("last", 2)]
 
 
 def test_fuse_scores_the_mean_of_the_cameras_logits(world):

@@ -12,7 +12,7 @@ from tmask_cache.data.clip_set import ClipSet, locate_clips
 from tmask_cache.data.clips import CachedClips
 from tmask_cache.manifest.clips import flags
 from tmask_cache.manifest.draft import finished
-from tmask_cache.runs.adaptation import PAIRS, write_pairs
+from tmask_cache.runs.adaptation import PAIRS, name_of_adapted, write_pairs
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import Run
@@ -31,8 +31,7 @@ class AdaptationPlan(ProbePlan):
         """`windows` have their `label` and `logits`. A run that is trained already needs none."""
         super().__init__(identity, data, base.tau, None)
         self._threshold_name, self._windows = base.threshold, windows
-        # A user's probe may have been edited since the base was trained.
-        self.folder = self.batch_key = data.workspace.runs / identity.adapted_name(f"{base.name} {self._code or ''}")
+        self.folder = self.batch_key = data.workspace.runs / name_of_adapted(identity, base, self._code)
 
     @property
     def _inherited(self) -> pa.Table:

@@ -1,7 +1,7 @@
 """`compare`: one run or method less another, on the clips that both scored."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -11,7 +11,7 @@ from tmask_cache.report.study import Saved
 from tmask_cache.runs.centring import centred_predictions
 from tmask_cache.runs.current import Present
 from tmask_cache.runs.outcomes import Outcomes
-from tmask_cache.runs.pooling import Difference, Pool, caution
+from tmask_cache.runs.pooling import Difference, Pool, caution, with_shared_seeds
 from tmask_cache.runs.record import RECORD, Run, load_run, run_workspace
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.files import PathLike, user_path
@@ -71,7 +71,7 @@ def compare_runs(
     Each is a run, or a pattern that fits one method, whose folds and seeds are pooled. The pattern `runs` narrows
     both. With `centre`, A's logits are centred on each view first.
     """
-    first, second = _sides(a, b, workspace, runs)
+    first, second = _seeded_alike(_sides(a, b, workspace, runs))
     _check(first, second)
     plain, centred = _once(Outcomes.read), _once(lambda run: Outcomes.of(centred_predictions(run), run.classes))
     pools = Pool.aligned(first.runs, second.runs, centred if centre else plain, plain)
@@ -127,6 +127,13 @@ def _sides(a: PathLike, b: PathLike, workspace: PathLike | None, among: str | No
         _run(runs[n], present(homes[n].root)) if n in runs else _method(saved(), str(given), among)
         for n, given in enumerate((a, b))
     ]
+
+
+def _seeded_alike(sides: list[_Found]) -> Iterator[_Found]:
+    for side, kept in zip(sides, with_shared_seeds(*(side.runs for side in sides)), strict=True):
+        dropped = len(side.runs) - len(kept)
+        note = f"Only the seeds that both have count, which leaves out {dropped:,} of the runs of {side.name}."
+        yield _Found(side.name, kept, side.notes + [note] * bool(dropped))
 
 
 def _run(run: Run, present: Present) -> _Found:

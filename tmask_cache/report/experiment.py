@@ -26,7 +26,7 @@ from tmask_cache.runs.chance import leads_by_view
 from tmask_cache.runs.choice import choose_on_validation
 from tmask_cache.runs.identity import PREFIX
 from tmask_cache.runs.outcomes import Outcomes
-from tmask_cache.runs.pooling import Accuracy, Difference, Pool
+from tmask_cache.runs.pooling import Accuracy, Difference, Pool, with_shared_seeds
 from tmask_cache.runs.record import Run
 from tmask_cache.transdarc.settings import CalibrationSettings
 from tmask_cache.workspace import Workspace
@@ -266,10 +266,9 @@ class Experiment:
     def matched(self, *sides: Sequence[Run]) -> list[list[Run]]:
         """Each side's runs on the splits where all sides had the same clips; with the seeds they share, if any."""
         kept: list[list[Run]] = [[] for _ in sides]
+        seeded = with_shared_seeds(*sides)
         for first, *_ in by_split(sides[0]):
-            found = [[run for run in side if run.identity.split == first.identity.split] for side in sides]
-            if seeds := set.intersection(*({run.identity.seed for run in side} for side in found)):
-                found = [[run for run in side if run.identity.seed in seeds] for side in found]
+            found = [[run for run in side if run.identity.split == first.identity.split] for side in seeded]
             if all(found) and all(self._same_clips(first, run) for side in found for run in side):
                 for side, runs in zip(kept, found, strict=True):
                     side += runs

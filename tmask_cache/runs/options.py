@@ -27,7 +27,7 @@ def cache_options(workspace: Workspace, cache: Path, sampling: Sampling) -> dict
     return options | sampling.canonical().given()
 
 
-def task_options(manifest: Manifest, task: str | None, split: int | None) -> dict[str, Any]:
+def task_options(manifest: Manifest, task: str | None, split: int | str | None) -> dict[str, Any]:
     splits = manifest.splits(task or manifest.default_task)
     return {"task": None if task == manifest.default_task else task, "split": None if [split] == splits[:1] else split}
 

@@ -174,6 +174,19 @@ def _by_split(runs: Iterable[Run]) -> dict[int | None, list[Run]]:
     return splits
 
 
+def with_shared_seeds(*sides: Sequence[Run]) -> list[list[Run]]:
+    """Each side's runs, in each split only with the seeds that all sides have there, if there are any.
+
+    A seed decides the order of the clips and a few-shot run's draw, so those runs are the closest pairs.
+    """
+    shared = set.intersection(*({(run.identity.split, run.identity.seed) for run in side} for side in sides))
+    splits = {split for split, _ in shared}
+    return [
+        [run for run in side if (s := run.identity).split not in splits or (s.split, s.seed) in shared]
+        for side in sides
+    ]
+
+
 def _averaged(seeds: Sequence[Outcomes]) -> Pool:
     return Pool(seeds[0].table, {k: np.mean([seed.ranks < k for seed in seeds], 0) for k in set(_RANKS.values())})
 

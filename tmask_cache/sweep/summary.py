@@ -46,6 +46,10 @@ class Summaries:
         self._runs = {
             one.run: load_run(one) for one in listed if one.test or one.validation or one.status == "diverged"
         }
+        # `auto` may keep another epoch in each split, which makes no other method. A sweep over the rule does.
+        alike = _grouped(listed, lambda one: _values(one, "keep_epoch"))
+        swept = any(len({one.settings.get("keep_epoch") for one in group}) > 1 for group in alike)
+        self._repeats = REPEATS if swept else (*REPEATS, "keep_epoch")
         self._leads = {folder: leads_over_guessing(run) for folder, run in self._runs.items()}
 
     @property
@@ -62,19 +66,22 @@ class Summaries:
         """Each with the values that validation chose in each split. Where there was no choice, with the only ones."""
         found = []
         for group in _grouped(self._listed, self._method):
-            single = len(_grouped(group, _values)) == 1
+            single = len(self._by_values(group)) == 1
             found.append(self._summary(group, group if single else [one for one in group if one.chosen]))
         return found
 
     @cached_property
     def tried(self) -> list[Summary]:
         """Each set of tuned values of the methods that have several."""
-        rivals = (_grouped(group, _values) for group in _grouped(self._listed, self._method))
+        rivals = (self._by_values(group) for group in _grouped(self._listed, self._method))
         return [self._summary(group, group) for groups in rivals if len(groups) > 1 for group in groups]
 
     def _method(self, one: SweepRun) -> Hashable:
         run = self._runs.get(one.run)
-        return rivalry(run, True, "split", "keep_epoch") if run else _values(one)
+        return rivalry(run, True, *self._repeats) if run else _values(one, *self._repeats)
+
+    def _by_values(self, group: Sequence[SweepRun]) -> list[list[SweepRun]]:
+        return _grouped(group, lambda one: _values(one, *self._repeats))
 
     def _summary(self, group: Sequence[SweepRun], counted: Sequence[SweepRun]) -> Summary:
         runs: list[Run] = [self._runs[one.run] for one in counted if one.run in self._runs]
@@ -93,8 +100,8 @@ class Summaries:
         )
 
 
-def _values(one: SweepRun) -> str:
-    return digest({name: value for name, value in one.settings.items() if name not in (*REPEATS, "keep_epoch")})
+def _values(one: SweepRun, *without: str) -> str:
+    return digest({name: value for name, value in one.settings.items() if name not in without})
 
 
 def _grouped(listed: Sequence[SweepRun], key: Callable[[SweepRun], Hashable]) -> list[list[SweepRun]]:

@@ -6,19 +6,15 @@ from tmask_cache.errors import some
 from tmask_cache.report.experiment import Experiment, estimated
 from tmask_cache.report.methods import Method
 from tmask_cache.report.render.document import Block, Cell, Table
+from tmask_cache.runs.adaptation import base_of
 from tmask_cache.runs.pooling import Pool, caution
 from tmask_cache.runs.record import Run
-from tmask_cache.system.files import digest
 
 
 def _base(experiment: Experiment, method: Method) -> list[Run]:
     """The very runs that were adapted, whose tuned values need not be those chosen for their method."""
-
-    def key(run: Run) -> str:
-        return digest([run.identity.method("kind", "adapted_view"), run.training_data, run.tau, run.code])
-
-    bases = {key(run): run for run in experiment.sound.values() if run.kind == "probe" and run.test}
-    found = [bases[key(run)] for run in method.runs if key(run) in bases]
+    bases = (base_of(experiment.sound[run.name], experiment.sound.values()) for run in method.runs)
+    found = [base for base in bases if base and base.test]
     return found if len(found) == len(method.runs) else []
 
 

@@ -1,0 +1,15 @@
+import csv
+
+import pytest
+
+import tmask_cache as tc
+
+
+def test_the_report_finds_a_base_that_kept_its_best_epoch(world, pairs):
+    base = world.train(probe="tempo", epochs=2, keep_epoch="best")
+    run = tc.adapt_run(base, pairs("s0"), compute=tc.Compute(device="cpu"))
+    report = tc.build_report(world.workspace, runs=run.name)
+    with (report.page.parent / "tables/adapted.csv").open() as file:
+        (row,) = (row for row in csv.DictReader(file) if row["Views"] == "Trained on: front")
+    expected = base.test.trained_view.balanced, run.test.trained_view.balanced
+    assert (float(row["Before"]), float(row["After"])) == pytest.approx(expected)

@@ -81,6 +81,17 @@ def test_a_view_keeps_its_chapter_for_runs_that_the_matrix_lacks(tmp_path):
     ]
 
 
+def test_a_stray_run_on_one_fold_takes_no_fold_from_the_matrix(tmp_path):
+    made = Made(tmp_path, views=VIEWS, splits=2)
+    for split in (0, 1):
+        sweep_views(made, split=split)
+    made.run(train_view=VIEWS)
+    records = read_records(made.workspace)
+    (((matrix,), _),) = records.across_cameras
+    assert matrix.mean("Same camera").interval.people == 6
+    assert [experiment.train_views for experiment in records.with_chapters] == [VIEWS]
+
+
 def test_the_few_shot_curve_rises_with_the_clips(tmp_path):
     made = Made(tmp_path)
     for shots, known in ((10, 3), (None, 4), (1, 1), (2, 2)):
@@ -101,6 +112,13 @@ def test_the_few_shot_curve_rises_with_the_clips(tmp_path):
     assert column(made.table(accuracy_section, "accuracy"), "Method") == ["STEP"]
 
 
+def test_a_few_shot_curve_does_not_join_points_that_were_tested_on_other_people(tmp_path):
+    made = Made(tmp_path, splits=2)
+    for shots, split in ((1, 0), (2, 0), (2, 1), (4, 0), (4, 1)):
+        made.run(shots=shots, split=split)
+    assert column(made.table(shots_section, "shots"), "Shots") == [2, 4]
+
+
 def test_fused_cameras_outvote_each_views_own_mistake_as_in_evaluate(tmp_path):
     made = Made(tmp_path)
 
@@ -113,12 +131,8 @@ def test_fused_cameras_outvote_each_views_own_mistake_as_in_evaluate(tmp_path):
     run = made.run(lambda clip: clip["label"] not in {"front": "ab", "side": "c", "top": "ad"}[clip["view"]])
     scores = fused_scores(part_of(run.predictions(), "test"), run.classes)
     (row,) = made.table(section, "fused")
-    assert list(row.values())[2:] == [12, 75, 75, "side", 75, 0]
-    assert (row["Fused: Balanced"], row["Best single view: View"], row["Gain"]) == (
-        scores.balanced,
-        scores.best_view,
-        scores.gain,
-    )
+    assert list(row.values())[2:] == [12, 75, 75, "side", 75, 75, 0]
+    assert (scores.balanced, scores.best_view, scores.gain) == (75, "side", 0)
 
 
 def test_an_adapted_run_is_set_against_its_base_and_is_in_no_other_table(tmp_path):

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
+from tmask_cache.data.selection import LeftOut
 from tmask_cache.runs.metrics import score
 from tmask_cache.runs.predictions import summarise, vector_column
 
@@ -35,3 +36,9 @@ def test_views_weigh_equally_across_views_and_an_untrained_class_is_an_error():
     assert results.cross_view.top1 == (100 + 25) / 2
     assert (results.views["c"].unknown_labels, results.views["c"].top5) == (1, 75)
     assert results.views["c"].balanced == pytest.approx(50 / 3)
+
+
+def test_views_keep_the_order_in_which_they_were_asked_for_whatever_the_clips_order():
+    table = pa.table({"view": list("dbca"), "label": ["x"] * 4, "logits": vector_column(np.eye(4, 2))})
+    results = summarise(table, ["x", "y"], ["c"], dict.fromkeys("abcde", LeftOut()))
+    assert (list(results.views), results.cross_view.views) == (list("cabd"), list("abd"))

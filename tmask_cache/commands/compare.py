@@ -1,7 +1,7 @@
 """`compare`: one run or method less another, on the clips that both scored."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -73,15 +73,15 @@ def compare_runs(
     """
     first, second = _seeded_alike(_sides(a, b, workspace, runs))
     _check(first, second)
-    plain, centred = _once(Outcomes.read), _once(lambda run: Outcomes.of(centred_predictions(run), run.classes))
-    pools = Pool.aligned(first.runs, second.runs, centred if centre else plain, plain)
+    pools = Pool.aligned(first.runs, second.runs, _centred if centre else Outcomes.read, Outcomes.read)
     if pools is None:
         raise UserError(
             f"{first.name} and {second.name} have no test clip in common, so they cannot be paired. Score both on the "
             "same views with `tmask-cache evaluate RUN`."
         )
     trained = [set(side.runs[0].identity.train_view) for side in (first, second)]
-    gaps, views = partial(_gaps, *pools, pools[0] - pools[1]), pools[0].views
+    in_order = dict.fromkeys(view for run in first.runs if run.test for view in run.test.views)
+    gaps, views = partial(_gaps, *pools, pools[0] - pools[1]), [view for view in in_order if view in pools[0].views]
     by_view = {view: found for view in views if (found := gaps([view], together=False))}
     both = gaps([view for view in views if view in trained[0] & trained[1]], together=True)
     neither = gaps([view for view in views if view not in trained[0] | trained[1]], together=False)
@@ -96,9 +96,8 @@ def compare_runs(
     return Comparison(next(sides), next(sides), both, neither, by_view, list(dict.fromkeys(filter(None, notes))))
 
 
-def _once(read: Callable[[Run], Outcomes]) -> Callable[[Run], Outcomes]:
-    found: dict[str, Outcomes] = {}
-    return lambda run: found.get(os.fspath(run)) or found.setdefault(os.fspath(run), read(run))
+def _centred(run: Run) -> Outcomes:
+    return Outcomes.of(centred_predictions(run), run.classes)
 
 
 def _gaps(ours: Pool, theirs: Pool, gains: Pool, views: Sequence[str], together: bool) -> Gaps | None:

@@ -20,6 +20,7 @@ from tmask_cache.report.methods import (
     grouped,
     mask_name,
     method_key,
+    splits_of,
 )
 from tmask_cache.report.render.document import Cell, Heading, Number, Table
 from tmask_cache.runs.chance import leads_by_view
@@ -229,8 +230,9 @@ class Experiment:
     @cached_property
     def shot_ladders(self) -> list[list[Method]]:
         """Groups that differ in their number of training clips alone, the fewest first."""
-        groups = (methods for methods in alike(self.methods, lambda method: method.first, "shots") if len(methods) > 1)
-        return [sorted(methods, key=lambda method: method.identity.shots or math.inf) for methods in groups]
+        same_people = grouped(self.methods, lambda method: splits_of(method.runs)).values()
+        groups = (group for methods in same_people for group in alike(methods, lambda method: method.first, "shots"))
+        return [sorted(group, key=lambda m: m.identity.shots or math.inf) for group in groups if len(group) > 1]
 
     @cached_property
     def variants(self) -> list[list[Method]]:

@@ -86,16 +86,25 @@ def _place(run: Run) -> tuple[int | None, int]:
     return run.identity.split, run.identity.seed
 
 
+def _on_shared_places(methods: Sequence[Method]) -> dict[Method, Method]:
+    """Each cut down to the splits and seeds that all have. A row that is in no mean never cuts the others down."""
+    cameras = len({view for method in methods for view in method.identity.train_view})
+    averaged = [method for method in methods if len(method.identity.train_view) in (1, cameras - 1)]
+    deciding = averaged if len(averaged) > 1 else methods
+    places = set.intersection(*({*map(_place, method.runs)} for method in deciding))
+    cut = {method: [run for run in method.runs if _place(run) in places] for method in methods}
+    return {method: replace(method, runs=runs) for method, runs in cut.items() if runs and len(runs) == len(places)}
+
+
 def matrices(experiments: Sequence[Experiment]) -> list[Matrix]:
     """Among the experiments of one task."""
     homes = {method: experiment for experiment in experiments for method in experiment.headline}
     found: dict[str, list[Method]] = {}
     for methods in alike(homes, lambda method: method.first, "train_view"):
-        places = set.intersection(*({*map(_place, method.runs)} for method in methods))
-        if len(methods) > 1 and places:
-            shared = {m: replace(m, runs=[run for run in m.runs if _place(run) in places]) for m in methods}
+        if len(shared := _on_shared_places(methods)) > 1:
             homes |= {cut: homes[method] for method, cut in shared.items()}
-            found[shared[methods[0]].first.name] = list(shared.values())
+            rows = list(shared.values())
+            found[rows[0].first.name] = rows
     # Named anew, since a chapter's names tell its methods only from each other.
     named = gather([run for first, *_ in found.values() for run in first.runs])
     return [_matrix(method, {m: homes[m] for m in found[method.first.name]}) for method in named]

@@ -64,12 +64,13 @@ def summarise(
     left_out: Mapping[str, LeftOut],
     skipped_views: Sequence[str] = (),
 ) -> Results:
-    """Score the predictions of one part."""
+    """Score the predictions of one part. The training views come first, and else all keep the order of `left_out`."""
     logits, labels = vectors(predictions, "logits"), label_numbers(predictions["label"].to_pylist(), classes)
     view_of = np.array(predictions["view"].to_pylist(), dtype=object)
     shares = predictions["masked_share"].to_numpy() if "masked_share" in predictions.column_names else None
-    views = {}
-    for view in sorted(dict.fromkeys(view_of), key=lambda name: name not in train_views):
+    views, scored = {}, dict.fromkeys(view_of)
+    in_order = (view for view in {**left_out, **scored} if view in scored)
+    for view in sorted(in_order, key=lambda name: name not in train_views):
         chosen = view_of == view
         views[view] = ViewScores(
             **score(logits[chosen], labels[chosen]).model_dump(),

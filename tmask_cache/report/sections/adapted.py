@@ -40,8 +40,8 @@ def adapted_section(experiment: Experiment) -> Iterator[Block]:
             "adapted",
             "Before and after adapting",
             "These runs saw unlabelled footage of the views that they were adapted to, so this is not the paper's "
-            "protocol, and they are in no other table of scores. Balanced accuracy in percent, with folds pooled and "
-            f"the 95% interval over people. {' '.join(sorted(notes))}",
+            "protocol, and they are in no other table of scores. Balanced accuracy in percent, with any folds pooled "
+            f"and the 95% interval over people. {' '.join(sorted(notes))}",
             ["Method", "Views", "Before", "After", "Gain"],
             rows,
         )

@@ -15,6 +15,7 @@ from tmask_cache.report.render.plots import label, text_inches
 from tmask_cache.report.render.polish import polished
 from tmask_cache.report.sections.accuracy import lacking_classes, setups_note
 from tmask_cache.report.sections.classes import ROWS_AND_COLUMNS, confusion, confusion_figure, training_counts
+from tmask_cache.runs.pooling import caution
 
 _MOST_MAPS = 6
 _MEANS = {
@@ -32,22 +33,24 @@ def cameras_section(matrices: Sequence[Matrix]) -> Iterator[Block]:
             Table(
                 "cameras",
                 "Accuracy across cameras",
-                f"In percent, with folds pooled. {' '.join(_MEANS[name] for name in means)} {about}",
+                f"In percent, with any folds pooled. {' '.join(_MEANS[name] for name in means)} {about}",
                 ["Setup", "Method", *((name, METRIC_NAMES[metric]) for name in means for metric in PART_METRICS)],
                 [[m.setup, m.name, *(m.mean(n, metric) for n in means for metric in PART_METRICS)] for m in matrices],
             )
         )
     drawn = sorted(matrices, key=lambda matrix: -matrix.validated)[:_MOST_MAPS]
-    caption = "Balanced accuracy in percent, with folds pooled. Rows are trained on, and columns are tested on."
+    caption = "Balanced accuracy in percent, with any folds pooled. Rows are trained on, and columns are tested on."
     for number, matrix in enumerate(matrices, 1):
         name, cells = "matrix" + f"-{number}" * (number > 1), _cells(matrix)
         title = f"Train by test: {matrix.title}"
         if matrix in drawn:
             yield Plot(name, title, f"{caption} A frame marks a view that was trained on.", _heat_map(matrix, cells))
+        scores = (cell for _, found in cells for cell in found if isinstance(cell, Number))
+        note = caution(score.interval for score in scores if score.interval)
         yield Table(
             name,
             title,
-            f"{caption} In brackets is the 95% interval over people.{_unknown_classes(matrix)}",
+            f"{caption}{_unknown_classes(matrix)} In brackets is the 95% interval over people. {note}",
             ["Trained on", *matrix.views, "Mean, trained", "Mean, unseen"],
             [[name, *found] for name, found in cells],
             grouped=False,

@@ -26,7 +26,7 @@ def _cells(method: Method) -> tuple[list[Cell], str]:
     best = max(own.views, key=lambda view: own.score([view]))
     scores = [events.accuracy(events.views, metric, together=True) for metric in ("balanced", "top1")]
     gain = (fused - own).difference([best])
-    single: list[Cell] = [best, estimated(own.accuracy([best])), estimated(gain)]
+    single: list[Cell] = [best, *(estimated(pool.accuracy([best])) for pool in (own, fused)), estimated(gain)]
     return [len(events.table), *(estimated(score) for score in scores), *single], caution([gain])
 
 
@@ -41,14 +41,15 @@ def fused_section(methods: Sequence[Method], manifest: Manifest) -> Iterator[Blo
         except UserError as error:
             refusals.add(str(error))
     if rows:
-        fused, single = ("Fused", "Balanced"), ("Best single view", "Balanced")
+        fused = [("Fused", name) for name in ("Events", "Balanced", "Top-1")]
+        single = [("On the best single view's events", name) for name in ("View", "Alone", "Fused", "Gain")]
         yield Table(
             "fused",
             "Fused cameras against the best single view",
-            "In percent, with folds pooled and the 95% interval over people. An event's logits are the mean over its "
+            "In percent, with any folds pooled and the 95% interval. An event's logits are the mean over its "
             "cameras, trained on or not. The gain is in balanced accuracy, on the events that the best view filmed. "
             f"That view is picked on these test clips, which flatters it. {' '.join(sorted(notes))}",
-            ["Setup", "Method", ("Fused", "Events"), fused, ("Fused", "Top-1"), (single[0], "View"), single, "Gain"],
+            ["Setup", "Method", *fused, *single],
             rows,
         )
     yield from sorted(refusals)[:1]

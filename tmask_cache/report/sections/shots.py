@@ -45,7 +45,7 @@ def shots_section(experiment: Experiment) -> Iterator[Block]:
     yield Table(
         "shots",
         "Accuracy by clips of each class",
-        f"In percent, with folds pooled and the 95% interval over people. {caption} {note}",
+        f"In percent, with any folds pooled and the 95% interval over people. {caption} {note}",
         ["Method", "Shots", *experiment.score_columns(("Balanced", "Top-1")), "Runs"],
         [[_title(ms[0]), m.identity.shots or "all", *scores[m], len(m.runs)] for ms in ladders for m in ms],
     )

@@ -141,8 +141,9 @@ def _extract(clips: pa.Table, videos: Mapping[str, Video], data: CachedClips, co
         clips = clips.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), pa.repeat(value, len(clips)))
     # With the manifest's own rows, so that a camera's grey range is the one that `extract` would measure.
     extended = replace(manifest, table=pa.concat_tables([manifest.table, clips]))
-    chosen = {"cache": str(data.cache.path), "task": _TASK, "view": distinct(clips["view"])}
-    extract_tokens(ExtractSettings(**data.sampling.given(), **chosen), data.workspace.root, compute, manifest=extended)
+    settings = ExtractSettings(**data.sampling.given(), cache=str(data.cache.path), task=_TASK)
+    settings = settings.changed(view=distinct(clips["view"]))
+    extract_tokens(settings, data.workspace.root, compute, manifest=extended)
     return True
 
 

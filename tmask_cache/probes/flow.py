@@ -25,7 +25,7 @@ class FlowProbe(TempoProbe):
             raise UserError("The probe flow compares time steps, and this cache gives it one. Use more --frames.")
         super().__init__(shape)
         self._widths = motion_widths(shape.frames)
-        self.classifier = nn.Linear(self.classifier.in_features + sum(self._widths), shape.classes)
+        self.classifier = nn.Linear((1 + len(self.cosines)) * shape.dim + sum(self._widths), shape.classes)
         nn.init.zeros_(self.classifier.weight)
 
     def embed_stack(self, weights: Mapping[str, Tensor], clips: Clips, keep: Tensor | None) -> Tensor:

@@ -106,11 +106,12 @@ def test_calibration_draws_its_variants_and_the_report_has_both_runs(pixel_world
             assert "ST-Adapter" in {row[column] for row in csv.DictReader(file)}
 
 
-def test_predict_gives_a_clip_the_logits_of_evaluate_from_the_cache_or_the_video(pixel_world, device):
+@pytest.mark.parametrize("windows", [2, 3])
+def test_predict_gives_a_clip_the_logits_of_evaluate_from_the_cache_or_the_video(pixel_world, windows, device):
     world, video = pixel_world, pixel_world.data / "front/s4.mp4"
     world.edit_manifest(lambda text: text + "front/s4.mp4,left,whole,s4,test,,,all\n")
     world.extract(backbone="pixels")
-    run = finetune(world, device, epochs=1)
+    run = finetune(world, device, epochs=1, test_windows=windows)
     expected = logits(run)[np.array(run.predictions()["view"].to_pylist()) == "whole"]
     for _ in ("cached", "decoded"):
         found = tc.predict_video(run, video, tc.PredictSettings(whole=True), device=device)
@@ -134,10 +135,10 @@ def test_two_test_windows_are_scored_where_asked(pixel_world):
 
 
 def test_without_pixels_the_command_that_is_suggested_makes_them(world):
-    words = ["finetune", "--backbone", world.backbone, "--image-size", 28, "--epochs", 1, "--shots", 1]
+    words = ["finetune", "--backbone", world.backbone, "--image-size", 28, "--epochs", 1, "--shots", 1, "--split", 0]
     refused = world.cli(*words)
     (command,) = suggested(refused.stderr)
-    assert refused.exit_code == 1 and not list(world.workspace.glob("runs/*"))
+    assert refused.exit_code == 1 and "--split 0" in command and not list(world.workspace.glob("runs/*"))
     world.json(*command.split()[1:])
     assert tc.load_run(world.json(*words)["run"]).class_counts == [1, 1, 1]
 

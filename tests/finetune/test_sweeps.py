@@ -45,6 +45,7 @@ def test_the_transdarc_pipeline_asks_for_the_papers_frames(_with_pixels):
     found = _with_pixels.json("sweep", "transdarc-swin", "--dry-run")
     assert [run["settings"]["probe"] for run in found["runs"]] == ["video-swin", "transdarc"]
     assert "--frames 32 --fps 15" in found["missing"][0]
+    assert Pipeline.read("transdarc-swin").base["test_windows"] == 2
 
 
 def test_the_dry_run_of_the_baselines_counts_disk_and_operations(fresh_world):

@@ -30,18 +30,19 @@ from tmask_cache.train.trainer import Trainer
 from tmask_cache.workspace import Workspace
 
 _BATCH = ProbeSettings().batch_size
-_CLIPS_ON_A_CPU = 2
+# With one clip of each class, so that an epoch is one short update.
+_CLASSES_ON_A_CPU = 2
 _EPOCHS_OF_LOADING = 4
 
 
 def finetune_rows(folder: Path, rig: Rig) -> Iterator[Row]:
     on_gpu = rig.device.type == "cuda" and not rig.small
-    clips, classes = (2 * _BATCH, CLASSES) if on_gpu else (4 if rig.small else _BATCH, _CLIPS_ON_A_CPU)
+    clips, classes = (2 * _BATCH, CLASSES) if on_gpu else (4 if rig.small else _BATCH, _CLASSES_ON_A_CPU)
     data = _pixel_data(folder, clips, classes, rig)
     yield from _loading_rows(data, rig)
     if not on_gpu:  # An update of so few clips can only raise the share of everything but the passes.
         small = FinetuneSettings(method="st-adapter", backbone="dinov2-small", weights=RANDOM)
-        yield _step_row(data.workspace, rig, small.changed(batch_size=_CLIPS_ON_A_CPU, shots=1))
+        yield _step_row(data.workspace, rig, small.changed(batch_size=_CLASSES_ON_A_CPU, shots=1))
         return
     for method in ("st-adapter", "video-swin") if rig.quick else METHODS:
         yield _step_row(data.workspace, rig, FinetuneSettings(method=method, weights=RANDOM))

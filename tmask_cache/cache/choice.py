@@ -70,8 +70,13 @@ def choose_cache(workspace: Workspace, choice: CacheChoice) -> TokenCache:
     return TokenCache(matching[0].path)
 
 
-def choose_pixels(workspace: Workspace, cache: str | None = None, image_size: int | None = None) -> TokenCache:
-    """The pixel cache with this name, or else the only one, of this size if one is given."""
+def choose_pixels(
+    workspace: Workspace, cache: str | None = None, image_size: int | None = None, **clips: object
+) -> TokenCache:
+    """The pixel cache with this name, or else the only one, of this size if one is given.
+
+    Where there is none, `clips` are further options of the `extract` that is suggested.
+    """
     tokens = [] if cache else token_cache_paths(workspace)
     paths = [cache_path(workspace, cache)] if cache else cache_paths(workspace)
     layouts = [Layout.read(path) for path in paths if path not in tokens]
@@ -79,7 +84,7 @@ def choose_pixels(workspace: Workspace, cache: str | None = None, image_size: in
     if not matching:
         wanted = f"pixel cache of {image_size} px" if image_size else "pixel cache"
         found = f"{cache} is no {wanted}" if cache else f"{workspace.root} has no {wanted}"
-        command = command_line("extract", backbone=PIXELS, image_size=image_size)
+        command = command_line("extract", backbone=PIXELS, image_size=image_size, **clips)
         raise NotExtracted(f"{found}. Run `{command}`.")
     if len(matching) > 1:
         raise UserError(f"There are several pixel caches:{listing(matching)}\nChoose one with --cache NAME.")

@@ -3,15 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from tmask_cache.cache.choice import NotExtracted, backbone_name, choose_pixels
-from tmask_cache.cache.settings import PIXELS
+from tmask_cache.cache.choice import backbone_name, choose_pixels
 from tmask_cache.errors import UserError
 from tmask_cache.finetune.networks.base import Start
 from tmask_cache.finetune.networks.methods import METHODS
 from tmask_cache.finetune.plan import NetworkPlan
 from tmask_cache.finetune.settings import FinetuneSettings
-from tmask_cache.settings import TEST_WINDOWS, ProbeSettings, Sampling
-from tmask_cache.system.command_line import command_line, suggested
+from tmask_cache.settings import TEST_WINDOWS, ProbeSettings, Sampling, Task
 from tmask_cache.system.hardware import training_precision
 from tmask_cache.train.planner import Planner
 
@@ -62,11 +60,6 @@ class NetworkPlanner:
 
     def _on_pixels(self, settings: FinetuneSettings) -> ProbeSettings:
         """What a probe's planner needs to find the clips."""
-        try:
-            cache = choose_pixels(self._planner.workspace, settings.cache, settings.image_size)
-        except NotExtracted as error:
-            command = command_line(
-                "extract", backbone=PIXELS, image_size=settings.image_size, **settings.given(Sampling)
-            )
-            raise NotExtracted(str(error).replace(suggested(str(error))[-1], command)) from None
+        clips = settings.given(Sampling) | settings.given(Task)
+        cache = choose_pixels(self._planner.workspace, settings.cache, settings.image_size, **clips)
         return settings.as_for_a_probe().changed(cache=str(cache.path), backbone=None)

@@ -52,8 +52,8 @@ class Labeller:
 
     def plan(self, microseconds: np.ndarray, settings: PredictSettings) -> Slides:
         costly = self.frames.pixels or self.model.probe.attends_between_tokens
-        card = self.card
-        return plan_windows(microseconds, card.sampling, card.clip_seconds, settings, card.clip_range, costly)
+        card, windows = self.card, self.card.as_run().identity.test_windows
+        return plan_windows(microseconds, card.sampling, card.clip_seconds, settings, card.clip_range, costly, windows)
 
     def label(
         self, path: Path, video: Video, settings: PredictSettings, masks: bool = False, frames: range | None = None

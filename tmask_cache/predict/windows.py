@@ -10,7 +10,7 @@ from tmask_cache.errors import UserError, VideoError
 from tmask_cache.manifest.clips import SCHEMA
 from tmask_cache.manifest.sampling import frame_durations, on_grid, sample_clips, spread
 from tmask_cache.predict.settings import PredictSettings
-from tmask_cache.settings import Sampling
+from tmask_cache.settings import TEST_WINDOWS, Sampling
 
 _CELLS_PER_CLIP = 8
 _MOST_LENGTHS = 8
@@ -85,12 +85,13 @@ def plan_windows(
     settings: PredictSettings,
     clip_range: tuple[float, float] | None = None,
     sparse: bool = False,
+    test_windows: int = TEST_WINDOWS,
 ) -> Slides:
-    """`clip_seconds` and `clip_range` are a run's. With `sparse`, a search makes do with fewer windows."""
+    """`clip_seconds`, `clip_range` and `test_windows` are a run's. A `sparse` search has fewer windows."""
     window, stride, sliding = sampling.frames, window_stride(sampling, settings), settings.sliding
     duration = float(edge_seconds(microseconds)[-1])
     if settings.whole or len(microseconds) < 2 or (not sliding and duration < 2 * (clip_seconds or 0)):
-        return _one_clip(microseconds, sampling)
+        return _one_clip(microseconds, sampling, test_windows)
     gridded = sampling.sampling == "window" and settings.window_seconds is None
     if gridded and clip_seconds and not sliding and clip_seconds > 2 * duration / (len(microseconds) - 1):
         # Clips that are shorter than a window were spread in training too.
@@ -100,7 +101,7 @@ def plan_windows(
     else:
         pool = _even_pool(microseconds, window, settings.window_seconds or clip_seconds)
     if len(pool) <= window:
-        return _one_clip(microseconds, sampling)
+        return _one_clip(microseconds, sampling, test_windows)
     if clip_seconds and not sliding:
         usual = clip_seconds * len(pool) / duration if gridded else window
         shares = _ASSUMED_RANGE if clip_range is None else np.divide(clip_range, clip_seconds)
@@ -147,9 +148,9 @@ def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gri
     return Slides(window, pool, firsts, ends, False, Tiles(cuts, lengths, windows.reshape(starts.shape), usual / cell))
 
 
-def _one_clip(microseconds: np.ndarray, sampling: Sampling) -> Slides:
+def _one_clip(microseconds: np.ndarray, sampling: Sampling, test_windows: int) -> Slides:
     _, pools = sample_clips(pa.Table.from_pylist([{"video": ""}], SCHEMA), {"": microseconds}, sampling)
-    starts = pools.test_windows()[0]
+    starts = pools.test_windows(test_windows)[0]
     return Slides(sampling.frames, pools.frames, starts, starts + sampling.frames, whole=True)
 
 

@@ -1,18 +1,21 @@
-"""Segments for ELAN, Label Studio and WebVTT: read by other programs, and imported again."""
+"""Segments in every format: read by other programs, and imported again."""
 
 import json
 import subprocess
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pympi
 import pytest
+from matplotlib.figure import Figure
 
 import tmask_cache as tc
-from tests.manifest.datasets import imported_file, rows, stored, timed, write
+from tests.manifest.datasets import imported_file, rows, said, stored, timed, write
 from tests.programs import program
 from tmask_cache.manifest.sampling import sample_clips
-from tmask_cache.predict.segments import Segment
+from tmask_cache.predict.outputs import Outputs
+from tmask_cache.predict.segments import Probabilities, Segment
 from tmask_cache.predict.tools import as_elan, as_label_studio, as_webvtt
 from tmask_cache.predict.windows import edge_seconds
 from tmask_cache.settings import Sampling
@@ -55,6 +58,54 @@ def test_an_unknown_segment_does_not_become_background(tmp_path, suffix, monkeyp
     monkeypatch.setitem(globals(), "EDGES", [0, 30, 60, 90, 120, 150])
     with pytest.raises(tc.UserError, match="1 gaps that hold a span without a label"):
         imported_file(written(tmp_path / f"a{suffix}", tmp_path / "a.mp4"), background="rest")
+
+
+@pytest.fixture
+def plain(tmp_path, monkeypatch):
+    """Writes a second for each label, at 30 frames a second, as `predict` does but for the drawing."""
+    monkeypatch.setattr("tmask_cache.predict.outputs.timeline", lambda *_: Figure((0.1, 0.1)))
+
+    def write_table(name, labels, video="a.mp4"):
+        segments = [Segment(float(n), n + 1.0, label, 0.5, 30 * n, 30 * n + 30) for n, label in enumerate(labels)]
+        outputs = Outputs(tmp_path / "out" / name, name.rpartition(".")[2], False)
+        card, found = SimpleNamespace(name="tempo-1", classes=labels), Probabilities(*np.zeros((3, 1)))
+        outputs.write(segments, found, write(tmp_path / "films" / video), card, "")
+        return outputs.table
+
+    return write_table
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json"])
+def test_a_folder_of_plain_tables_imports_whole(tmp_path, plain, suffix):
+    plain(f"test drive-segments.{suffix}", LABELS, "test drive.mp4")
+    plain(f"unsure-segments.{suffix}", ["unknown"], "unsure.mp4")
+    written(tmp_path / "out/b-segments.vtt", tmp_path / "films/b.mp4")
+    manifest = imported_file(tmp_path / "out")
+    found = [(str(tmp_path / "films/test drive.mp4"), x, n, n + 1) for n, x in enumerate(LABELS) if x != "unknown"]
+    assert timed(manifest)[4:] == found and f"unsure-segments.{suffix}: nothing is labelled" in said(manifest)
+    plain(f"b-segments.{suffix}", LABELS, "b.mp4")
+    with pytest.raises(tc.UserError, match="has b in several formats"):
+        imported_file(tmp_path / "out")
+
+
+def test_a_table_is_corrected_in_seconds_or_in_frames(tmp_path, plain):
+    table = plain("any name.csv", list("abcdef"))
+    lines = ["0;0,5;a;1;0;30", "1;2;b;1;15;60", "2;3;c;1;60;120", "4,2;5;e;1;120;135", "5,5;6;new;;;", "5;5,5;;;;"]
+    text = "\n".join(["Start;End;Label;Confidence;start_frame;end_frame", *lines])
+    expected = [("a", 0, 0.5), ("b", 0.5, 2), ("c", 2, 4), ("e", 4.2, 4.5), ("new", 5.5, 6)]
+    assert timed(imported_file(table, text)) == [(str(tmp_path / "films/a.mp4"), *row) for row in expected]
+    with pytest.raises(tc.UserError, match=r"row 3, column 'End'.* after the start"):
+        imported_file(table, text.replace("15;60", "60;15"))
+    # Away from its timeline, it finds its video by name.
+    moved = plain("a-segments.csv", list("ab")).rename(tmp_path / "a-segments.csv")
+    assert timed(imported_file(moved)) == [("films/a.mp4", "a", 0, 1), ("films/a.mp4", "b", 1, 2)]
+
+
+def test_an_empty_annotation_in_elans_text_is_no_background_but_another_tiers_is(tmp_path):
+    lines = ["0.0\t1.0\tx\t", "1.0\t2.0\t\t", "2.0\t3.0\tx\t", "3.0\t4.0\t\thello", "4.0\t5.0\tx\t"]
+    text = "\n".join(["Begin Time - ss.msec\tEnd Time - ss.msec\thands\tspeech", *lines])
+    manifest = imported_file(tmp_path / "a.txt", text, ["a.mp4"], columns={"label": "hands"}, background="rest")
+    assert [row for row in timed(manifest) if row[1] == "rest"] == [("a.mp4", "rest", 3, 4)]
 
 
 def test_pympi_reads_the_document_and_its_corrections_import(tmp_path):

@@ -17,7 +17,7 @@ from tmask_cache.manifest.checks import check_splits, lacking_classes_note
 from tmask_cache.manifest.clips import Manifest, distinct
 from tmask_cache.manifest.columns import Columns, column_pairs
 from tmask_cache.manifest.draft import finished
-from tmask_cache.manifest.importers import driveact, linked
+from tmask_cache.manifest.importers import driveact
 from tmask_cache.manifest.importers.folder import POSES_FILE, read_folder
 from tmask_cache.manifest.importers.formats import dataset_files, part_files, read_files, video_annotations
 from tmask_cache.manifest.importers.in_memory import read_in_memory
@@ -79,11 +79,10 @@ def import_csv(
     files, home = (part_files(source), source) if whole_folder else (given, source.parent)
     options = ImportOptions(seed, folds, _poses_file(poses, home), video_fps, replace, background)
     common = Path(os.path.commonpath([path.parent for path in files]))
-    home = common if not whole_folder and files[0].suffix.lower() in linked.SUFFIXES else home
     dataset = read_files(source, files, home if root is None else _folder(root), columns, video_fps)
-    if root is None and dataset.name_key and not whole_folder:
+    if root is None and dataset.name_key and not whole_folder and common != home:
         # These videos are looked for by name, and may lie beside any of the files.
-        dataset = dataclasses.replace(dataset, root=common)
+        dataset = read_files(source, files, common, columns, video_fps)
     command: list[str | Path] = ["csv", *given, *(() if root is None else ("--root", dataset.root))]
     command += [word for name, header in column_pairs(columns) for word in ("--column", f"{name}={header}")]
     return _import(dataset, options, workspace, files, command)

@@ -17,6 +17,11 @@ from tmask_cache.manifest.clips import MAX_ROWS, flags
 MAX_CELL = 4096
 MAX_NUMBER = 10**9
 _FORMULA_ERRORS = pa.array(["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"])
+NO_CLIPS = "holds no labelled clips. Add some."
+
+
+class NoClips(UserError):
+    """A file is sound, and labels nothing."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Sheet:
                 f"The columns of {path} have {some(sorted(lengths))} rows. Give each a value for each clip."
             )
         if not (count := max(lengths, default=0)):
-            raise UserError(f"{path} holds no labelled clips. Add some.")
+            raise NoClips(f"{path} {NO_CLIPS}")
         check_rows(path, count)
         return cls(path, np.arange(1, count + 1) if rows is None else np.asarray(rows), texts, row_word=row_word)
 
@@ -85,7 +90,7 @@ class Sheet:
         """The rows that a mask or a list of positions picks."""
         picked = np.arange(len(self.rows))[rows]
         if not picked.size:
-            raise UserError(f"{self.path} holds no labelled clips. Add some.")
+            raise NoClips(f"{self.path} {NO_CLIPS}")
         columns = {name: cells.take(picked) for name, cells in self.columns.items()}
         return replace(self, rows=self.rows[picked], columns=columns)
 

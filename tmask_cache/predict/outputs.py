@@ -13,11 +13,12 @@ from typing import Self
 import numpy as np
 
 from tmask_cache.errors import UserError
+from tmask_cache.manifest.importers.predicted import Written
 from tmask_cache.manifest.store import earlier_manifest
 from tmask_cache.predict.model import Card
 from tmask_cache.predict.segments import Probabilities, Segment
 from tmask_cache.predict.timeline import timeline
-from tmask_cache.predict.tools import as_elan, as_label_studio, as_webvtt
+from tmask_cache.predict.tools import as_elan, as_label_studio, as_webvtt, video_link
 from tmask_cache.system.destinations import destination, protect
 from tmask_cache.system.files import PathLike, no_formula, replacing, user_path
 from tmask_cache.system.pictures import like_first_release, picture_note, save_picture
@@ -109,6 +110,12 @@ class Outputs:
             protect(table, lambda path: _unedited(path) or path.read_bytes() == content)
         made = {"origin": origin, "format": self.format, "segments": list(map(dataclasses.astuple, segments))}
         note = (picture_note(self.picture) or {}) | {table.name: zlib.crc32(content), _MADE: made}
+        if self.format in ("csv", "json"):
+            edges = [(one.start_frame, one.start) for one in segments] + [(segments[-1].end_frame, segments[-1].end)]
+            written = Written(
+                video=video_link(video, table), frames=[f for f, _ in edges], seconds=[s for _, s in edges]
+            )
+            note[Written.key(self.format)] = written.model_dump()
         title = f"{video.name}, labelled by {card.name}".encode(errors="replace").decode()
         values = (FORMAT_VERSION, card.classes, found.frames, found.seconds, found.values)
         # The picture takes its place last, since it says that the video is finished.

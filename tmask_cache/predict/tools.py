@@ -30,7 +30,7 @@ def as_elan(segments: Sequence[Segment], video: Path, out: Path, model: str, cla
     about = {"AUTHOR": "tmask-cache", "DATE": "1970-01-01T00:00:00Z", "FORMAT": "3.0", "VERSION": "3.0"}
     document = Element("ANNOTATION_DOCUMENT", about | schema)
     header = SubElement(document, "HEADER", MEDIA_FILE="", TIME_UNITS="milliseconds")
-    kind, relative = _MIME_TYPES.get(video.suffix.lower(), "video/*"), f"./{_link(video, out)}"
+    kind, relative = _MIME_TYPES.get(video.suffix.lower(), "video/*"), f"./{video_link(video, out)}"
     SubElement(header, "MEDIA_DESCRIPTOR", MEDIA_URL=video.as_uri(), MIME_TYPE=kind, RELATIVE_MEDIA_URL=relative)
     SubElement(header, "PROPERTY", NAME="lastUsedAnnotationId").text = str(len(segments))
     order = SubElement(document, "TIME_ORDER")
@@ -83,10 +83,10 @@ def as_webvtt(segments: Sequence[Segment], video: Path, out: Path, model: str, c
         f"{' --> '.join(map(_clock, _ticks(segment, 1000)))}\n{html.escape(segment.label, quote=False)}"
         for segment in segments
     )
-    return ("\n\n".join(["WEBVTT", VIDEO_NOTE + _link(video, out), *cues]) + "\n").encode()
+    return ("\n\n".join(["WEBVTT", VIDEO_NOTE + video_link(video, out), *cues]) + "\n").encode()
 
 
-def _link(video: Path, out: Path) -> str:
+def video_link(video: Path, out: Path) -> str:
     return quote(os.fsencode(os.path.relpath(video, out.parent)))
 
 

@@ -9,8 +9,9 @@ from xml.etree.ElementTree import Element
 
 from tmask_cache.errors import UserError, some
 from tmask_cache.manifest.columns import Columns, column_option, column_pairs
-from tmask_cache.manifest.importers.linked import Span, annotations, linked_video
+from tmask_cache.manifest.importers.linked import NAMESAKE, Span, annotations, linked_video
 from tmask_cache.manifest.importers.table import Annotations
+from tmask_cache.manifest.sheet import NO_CLIPS, NoClips
 from tmask_cache.manifest.table_files import open_text
 
 
@@ -30,7 +31,7 @@ def read(path: Path, root: Path, chosen: Columns) -> Annotations:
     urls = filter(None, (first.get("RELATIVE_MEDIA_URL"), first.get("MEDIA_URL")))
     links = [unquote(re.sub("^file:(//)?", "", url)) for url in urls]
     notes = [f"only the first of {len(others) + 1} linked videos is imported."] * bool(others)
-    notes += ["it names no video, so the one with the document's own name is meant."] * (not links)
+    notes += [NAMESAKE] * (not links)
     video, subject = linked_video(path, links, root), tier.get("PARTICIPANT", "")
     # The tier's name heads the labels only where --column asks for it.
     label = tier.attrib["TIER_ID"] if "label" in chosen else "label"
@@ -40,7 +41,7 @@ def read(path: Path, root: Path, chosen: Columns) -> Annotations:
 def _tier(path: Path, document: Element, wanted: str | None) -> Element:
     tiers = {tier.attrib["TIER_ID"]: tier for tier in document.iterfind("TIER") if "".join(tier.itertext()).strip()}
     if not tiers:
-        raise UserError(f"{path} holds no labelled clips. Add some.")
+        raise NoClips(f"{path} {NO_CLIPS}")
     if wanted in tiers or (wanted is None and len(tiers) == 1):
         return tiers[wanted or min(tiers)]
     found = "several tiers, and so several labels at once" if wanted is None else f"nothing on {wanted!r}. Its tiers"

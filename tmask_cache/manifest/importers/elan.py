@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
+
 from tmask_cache.errors import UserError, some
-from tmask_cache.manifest.clips import flags
+from tmask_cache.manifest.clips import UNKNOWN, flags
 from tmask_cache.manifest.columns import ALIASES, Columns, column_option, column_pairs
-from tmask_cache.manifest.importers.table import Annotations
+from tmask_cache.manifest.importers.table import Annotations, Unlabelled, read_clips
 from tmask_cache.manifest.sheet import Sheet
 from tmask_cache.manifest.table_files import HEADER_ROWS, open_text
 from tmask_cache.manifest.videos import VIDEO_SUFFIXES
@@ -53,17 +55,29 @@ def read(sheet: Sheet, chosen: Columns) -> Annotations | None:
                 f"{sheet.path}: the tier {other!r} may hold annotations, or name the {name}. Give "
                 f"{column_option('ignore', other)} or {column_option(name, other)}."
             )
-    notes = []
-    if tier and (empty := sheet.columns[tier].null_count):
-        notes.append(f"{empty:,} rows have no annotation on the tier {tier!r}, and give no clips.")
-        sheet = sheet.take(flags(sheet.columns[tier].is_valid()))
+    notes: list[str] = []
     video = sheet.find(*_FILES) or "video"
     # An export of several documents names each one's .eaf file, which is named after its video.
     videos = [re.sub(r"(?i)\.eaf$", "", name) for name in sheet.cells(video)]
     if not any(videos) and "video" not in chosen:
         videos = [_linked_video(sheet, notes)] * len(videos)
     columns = {"video": video} | ({"label": tier} if tier else {})
-    return Annotations(sheet.with_columns({video: videos}), "an ELAN export", columns, notes=notes, name_key=str)
+    found = Annotations(sheet.with_columns({video: videos}), "an ELAN export", columns, notes=notes, name_key=str)
+    if not tier or not (empty := sheet.columns[tier].null_count):
+        return found
+    notes.append(f"{empty:,} rows have no annotation on the tier {tier!r}, and give no clips.")
+    # A row that no tier fills is an empty annotation. The others belong to another tier.
+    blank = np.all([flags(sheet.columns[name].is_null()) for name in {*tiers, tier}], axis=0)
+    blank &= flags(sheet.columns[times[0]].is_valid()) & flags(found.sheet.columns[video].is_valid())
+    unlabelled = _spans(replace(found, sheet=found.sheet.take(blank)), tier, chosen) if blank.any() else []
+    return replace(found, sheet=found.sheet.take(flags(sheet.columns[tier].is_valid())), unlabelled=unlabelled)
+
+
+def _spans(blank: Annotations, tier: str, chosen: Columns) -> list[Unlabelled]:
+    """Read as clips are, under a stand-in label."""
+    sheet = blank.sheet.with_columns({tier: [UNKNOWN] * len(blank.sheet.rows)})
+    spans = read_clips(replace(blank, sheet=sheet), chosen)[0].select(Unlabelled._fields).drop_null()
+    return [Unlabelled(**span) for span in spans.to_pylist()]
 
 
 def _linked_video(sheet: Sheet, notes: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -24,12 +24,13 @@ from tmask_cache.manifest.importers import (
     hmdb51,
     label_studio,
     linked,
+    predicted,
     ucf101,
     webvtt,
 )
 from tmask_cache.manifest.importers.lists import read_list
 from tmask_cache.manifest.importers.table import REQUIRED, Annotations, Unlabelled, read_clips, stated_rate
-from tmask_cache.manifest.sheet import check_rows, header_key
+from tmask_cache.manifest.sheet import NO_CLIPS, NoClips, check_rows, header_key
 from tmask_cache.manifest.spans import bound_of
 from tmask_cache.manifest.table_files import (
     TABLE_SUFFIXES,
@@ -49,7 +50,13 @@ def read_files(source: Path, files: Sequence[Path], root: Path, columns: Columns
     unlabelled: list[Unlabelled] = []
     said = defaultdict(list)
     for path in files:
-        read = _read_file(path, root, columns, video_fps, alone)
+        try:
+            read = _read_file(path, root, columns, video_fps, alone)
+        except NoClips:
+            if alone or not _of_one_video(path):
+                raise
+            said["nothing is labelled yet, so there are no clips."].append(path.name)
+            continue
         table, notes = read_clips(read, columns, None if alone or _of_one_video(path) else part_in_name(path))
         tables.append(table)
         check_rows(source, sum(map(len, tables)))
@@ -58,6 +65,8 @@ def read_files(source: Path, files: Sequence[Path], root: Path, columns: Columns
         unlabelled += read.unlabelled
         for note in notes:
             said[note].append(path.name)
+    if not tables:
+        raise NoClips(f"Each of {some(path.name for path in files)} {NO_CLIPS}")
     notes = [f"{some(names, 3)}: {note}" for note, names in said.items()]
     rate = rates.pop() if len(rates) == 1 else None
     return Dataset("csv", source, root, pa.concat_tables(tables), notes, rate, *formats[0], unlabelled)
@@ -71,7 +80,7 @@ def _of_one_video(path: Path) -> bool:
 def _read_file(path: Path, root: Path, columns: Columns, video_fps: float | None, alone: bool) -> Annotations:
     """`alone` says that no other file is imported with this one."""
     if path.suffix.lower() == ".json":
-        return _read_json(path, video_fps)
+        return _read_json(path, root, video_fps)
     if path.suffix.lower() in linked.SUFFIXES:
         return eaf.read(path, root, columns) if path.suffix.lower() == ".eaf" else webvtt.read(path, root)
     text = path.suffix.lower() not in WORKBOOK_SUFFIXES
@@ -91,19 +100,18 @@ def _read_file(path: Path, root: Path, columns: Columns, video_fps: float | None
             f"{error} Other headers can be named with --column video=HEADER --column label=HEADER."
         ) from None
     found = boris.read(sheet) or ai_city.read(sheet) or epic_kitchens.read(sheet, columns) or elan.read(sheet, columns)
-    return found or Annotations(sheet)
+    return found or predicted.read_table(sheet, root, columns) or Annotations(sheet)
 
 
-def _read_json(path: Path, video_fps: float | None) -> Annotations:
+def _read_json(path: Path, root: Path, video_fps: float | None) -> Annotations:
     try:
         with open_text(path) as file:
             content = json.load(file)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Export or download it again.") from None
     try:
-        found = (
-            activitynet.read(path, content) or dmd.read(path, content) or label_studio.read(path, content, video_fps)
-        )
+        found = activitynet.read(path, content) or dmd.read(path, content) or predicted.read_json(path, content, root)
+        found = found or label_studio.read(path, content, video_fps)
     except ValidationError as error:
         problem = error.errors()[0]
         raise UserError(
@@ -114,8 +122,9 @@ def _read_json(path: Path, video_fps: float | None) -> Annotations:
     first = content[0] if isinstance(content, list) and content else content
     holds = f"has the keys {some(map(repr, first))}" if isinstance(first, dict) and first else "holds no records"
     raise UserError(
-        f"{path} is JSON of an unknown kind: it {holds}. Expected ActivityNet's `database`, DMD's `openlabel`, or a "
-        "Label Studio export with timeline labels. Write the clips as a CSV, or use tmask_cache.store_manifest."
+        f"{path} is JSON of an unknown kind: it {holds}. Expected ActivityNet's `database`, DMD's `openlabel`, the "
+        "segments of `predict`, or a Label Studio export with timeline labels. Write the clips as a CSV, or use "
+        "tmask_cache.store_manifest."
     )
 
 
@@ -129,12 +138,18 @@ def dataset_files(folder: Path) -> list[Path]:
 
 
 def video_annotations(folder: Path) -> list[Path]:
-    """A folder's files of one kind that annotate a video each, as `predict` writes them."""
-    files = list(files_below(folder))
-    for ending in (*linked.SUFFIXES, "-segments.json"):
-        if found := [Path(entry) for entry in files if entry.name.lower().endswith(ending)]:
-            return found
-    return []
+    """A folder's files that annotate a video each: all of the first kind, and any others that `predict` named."""
+    files, found = [Path(entry) for entry in files_below(folder)], list[Path]()
+    for ending in (*linked.SUFFIXES, "-segments.json", "-segments.csv"):
+        of_kind = [path for path in files if path.name.lower().endswith(ending)]
+        found += [path for path in of_kind if not found or path.stem.endswith("-segments")]
+    videos = Counter(path.parent / path.stem.removesuffix("-segments") for path in found)
+    if twice := [video.name for video, count in videos.items() if count > 1]:
+        raise UserError(
+            f"{folder} has {some(twice, 3)} in several formats. Name the files that you corrected, as in "
+            f"`tmask-cache import csv FOLDER/*{found[0].suffix}`."
+        )
+    return found
 
 
 def part_in_name(path: Path) -> str | None:
@@ -147,7 +162,7 @@ def part_in_name(path: Path) -> str | None:
 def part_files(folder: Path) -> list[Path]:
     """A folder's one list for each part, or else a public dataset's files, or else one for each video."""
     tables = [Path(entry) for entry in visible(folder) if entry.name.lower().endswith(TABLE_SUFFIXES)]
-    named = [path for path in tables if part_in_name(path)]
+    named = [path for path in tables if part_in_name(path) and not path.stem.endswith("-segments")]
     # A workbook beside the lists is most likely what they were saved from.
     named = [path for path in named if path.suffix.lower() not in WORKBOOK_SUFFIXES] or named
     if named and len({part_in_name(path) for path in named}) == len(named):

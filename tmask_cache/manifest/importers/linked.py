@@ -1,4 +1,4 @@
-"""What the files have in common that annotate one video and link to it: ELAN's documents and WebVTT."""
+"""What the files have in common that annotate one video and link to it: ELAN's, WebVTT and `predict`'s own."""
 
 import os
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from tmask_cache.manifest.importers.table import Annotations, Unlabelled
 from tmask_cache.manifest.sheet import Sheet
 
 SUFFIXES = (".eaf", ".vtt")
+NAMESAKE = "it names no video, so the one with the file's own name is meant."
 
 
 class Span(NamedTuple):

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from tmask_cache.errors import UserError
 from tmask_cache.manifest.clips import UNKNOWN
-from tmask_cache.manifest.importers.linked import Span, annotations, linked_video
+from tmask_cache.manifest.importers.linked import NAMESAKE, Span, annotations, linked_video
 from tmask_cache.manifest.importers.table import Annotations
 from tmask_cache.manifest.table_files import open_text
 
@@ -38,8 +38,7 @@ def read(path: Path, root: Path) -> Annotations:
         spans += [_cue(path, block[first:end]) for first, end in itertools.pairwise([*timed, len(block)])]
     if len(set(links)) > 1:
         raise UserError(f"{path} names {len(set(links))} videos. Give each video a file of its own.")
-    notes = [] if links else ["it names no video, so the one with the file's own name is meant."]
-    return annotations(path, "WebVTT", linked_video(path, links, root), spans, notes)
+    return annotations(path, "WebVTT", linked_video(path, links, root), spans, [NAMESAKE] * (not links))
 
 
 def _cue(path: Path, lines: list[tuple[int, str]]) -> Span:

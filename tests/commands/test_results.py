@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import tmask_cache as tc
+from tests.report.made import Made
 
 CPU = tc.Compute(device="cpu")
 
@@ -29,6 +30,15 @@ def test_runs_of_every_kind_are_one_flat_table_without_the_outdated(world, caplo
     tc.evaluate_run(masked, compute=CPU)
     assert {row["run"] for row in tc.results(world.workspace)} == {masked.name}
     assert "Left out 3 of 4 runs" in caplog.text and f"{linear.name} (outdated)" in caplog.text
+
+
+def test_a_superseded_run_is_not_chosen_and_so_is_in_no_mean(tmp_path):
+    made = Made(tmp_path)
+    made.run(record={"code": "before an edit"})
+    latest = made.run()
+    made.run(test_view=["side"], views=["side"])
+    rows = tc.results(tmp_path)
+    assert len(rows) == 7 and {row["run"] for row in rows if row["chosen"]} == {latest.name}
 
 
 def test_list_runs_shows_what_differs_and_sorts(world):

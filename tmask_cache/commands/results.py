@@ -5,6 +5,7 @@ from typing import Any
 from tmask_cache.commands.list import run_states
 from tmask_cache.errors import some
 from tmask_cache.manifest.store import load_manifest
+from tmask_cache.report.records import comparable
 from tmask_cache.runs.choice import choose_on_validation
 from tmask_cache.runs.differences import flat_settings
 from tmask_cache.runs.metrics import METRICS
@@ -20,12 +21,14 @@ def results(workspace: PathLike | None = None) -> list[dict[str, Any]]:
     Runs without current test scores are left out with a warning, so that they cannot slip into a mean.
     """
     workspace = Workspace(workspace)
-    states = sorted(run_states(workspace, load_manifest(workspace)), key=lambda state: state.folder)
+    manifest = load_manifest(workspace)
+    states = sorted(run_states(workspace, manifest), key=lambda state: state.folder)
     current = [state.run for state in states if state.run and not state.problem]
     if unused := [state for state in states if state.status != "done" or not (state.run and state.run.test)]:
         names = some(f"{s.folder.name} ({'not scored' if s.status == 'done' else s.status})" for s in unused)
         log.warning(f"Left out {len(unused):,} of {len(states):,} runs: {names}. `tmask-cache list runs` says more.")
-    chosen = {run.name for run in choose_on_validation(current, across_layers=True)}
+    rivals, _ = comparable(current, workspace, manifest)
+    chosen = {run.name for run in choose_on_validation(rivals, across_layers=True)}
     rows = [row for run in current for row in _rows(run, run.name in chosen)]
     blank = dict.fromkeys(name for row in rows for name in row)
     return [blank | row for row in rows]

@@ -59,7 +59,7 @@ class ClipSet:
         """Up to `shots` clips of each class. A clip's frames and the seed decide its turn, so draws are nested."""
         spans = np.stack([self.uncropped, self.starts, self.ends, np.full(len(self), seed)], axis=1).astype("<i8")
         classes = codes(self.table["label"])
-        order = np.lexsort(([hashlib.sha256(span).hexdigest() for span in spans], classes))
+        order = np.lexsort((np.array([hashlib.sha256(span).hexdigest() for span in spans]), classes))
         turns = np.arange(len(self)) - np.searchsorted(classes[order], classes[order])
         return np.sort(order[turns < shots])
 

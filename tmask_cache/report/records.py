@@ -17,7 +17,7 @@ _AGAIN = "Repeat the command that made it."
 
 
 def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
-    """The runs that are whole and current, newest first, and by name what is wrong with each of the others."""
+    """The runs that are whole and current, and by name what is wrong with each of the others."""
     workspace, runs, unused = present.workspace, [], {}
     for file in sorted(workspace.runs.glob(f"*/{RECORD}")):
         try:
@@ -33,7 +33,7 @@ def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
             runs.append(run)
         except (UserError, OSError, ValueError) as error:
             unused[file.parent.name] = f"Damaged: {in_workspace(workspace, str(error))}"
-    return sorted(runs, key=lambda run: run.finished, reverse=True), unused
+    return runs, unused
 
 
 def comparable(runs: Sequence[Run], workspace: Workspace, manifest: Manifest) -> tuple[list[Run], dict[str, str]]:
@@ -69,7 +69,7 @@ def comparable(runs: Sequence[Run], workspace: Workspace, manifest: Manifest) ->
 
 
 def _by_precedence(runs: Sequence[Run]) -> list[Run]:
-    """In the same order; but of one training that was repeated to score other views, the run with most clips first.
+    """The newest first; but of one training that was repeated to score other views, the run with most clips first.
 
     Which views were asked for does not make another method, so that setting is dropped.
     """
@@ -77,7 +77,8 @@ def _by_precedence(runs: Sequence[Run]) -> list[Run]:
     def training(run: Run) -> str:
         return digest([run.identity.method(), run.training_data, run.tau, run.code, run.cache_fingerprint or run.name])
 
-    plain = (run.model_copy(update={"settings": run.settings | {"test_view": []}}) for run in runs)
+    newest = sorted(runs, key=lambda run: run.finished, reverse=True)
+    plain = (run.model_copy(update={"settings": run.settings | {"test_view": []}}) for run in newest)
     return [run for same in grouped(plain, training).values() for run in sorted(same, key=_clips_scored, reverse=True)]
 
 

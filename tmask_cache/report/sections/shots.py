@@ -36,7 +36,7 @@ def shots_section(experiment: Experiment) -> Iterator[Block]:
             series(axes, [x * 1.04**n for x in places], [scores[m][n * len(PART_METRICS)] for m in methods], n)
             for n in range(len(experiment.scopes))
         ]
-        axes.legend(lines, [scope.name for scope in experiment.scopes], loc="lower right")
+        axes.legend(lines, [scope.name for scope in experiment.scopes], loc="best")
         axes.set(xscale="log", xlabel="Training clips of each class", ylabel="Balanced accuracy (%)", ylim=(0, 100))
         axes.set_xticks(places, [str(method.identity.shots or "all") for method in methods])
         axes.xaxis.set_minor_locator(NullLocator())

@@ -31,6 +31,13 @@ def _no_ambient_workspace(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _own_backbone_notes(tmp_path_factory, monkeypatch):
+    """`export model` writes in the user's cache folder. Moving all of that would hide models and fonts."""
+    folder = tmp_path_factory.getbasetemp() / "backbone-notes"
+    monkeypatch.setattr("tmask_cache.predict.backbone_names.notes_folder", lambda: folder)
+
+
+@pytest.fixture(autouse=True)
 def _notes_reach_caplog(monkeypatch):
     """The command line takes the logger over for the rest of its process."""
     monkeypatch.setattr(log, "propagate", True)

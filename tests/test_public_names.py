@@ -35,7 +35,6 @@ def test_the_command_line_loads_no_numerical_library():
 def test_the_examples_run_in_order(fresh_world, monkeypatch, page, made_file):
     monkeypatch.chdir(fresh_world.root)
     monkeypatch.syspath_prepend(fresh_world.root)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(fresh_world.root / "cache-home"))
     script = ""
     for code in re.findall(
         r"^```(?:python|toml)\n(.*?)^```", (DOCS / page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL

@@ -32,7 +32,10 @@ def test_a_turned_camera_is_learned_without_labels_and_the_run_is_an_ordinary_on
     assert world.cli("verify").exit_code == 0
     assert run.name in world.cli("list", "--json").stdout
     assert world.cli("export", "predictions", run.name, "--out", tmp_path / "out.parquet").exit_code == 0
-    assert world.json("predict", run.name, world.data / "turned/s4.mp4")["segments"]
+    file = tc.export_model(run, tmp_path / "model.safetensors").file
+    by_run, by_file = (tc.predict_video(one, world.data / "turned/s4.mp4", device="cpu") for one in (run, file))
+    np.testing.assert_allclose(by_file.logits, by_run.logits, atol=1e-4)
+    assert by_run.segments and run.identity.adapted_pairs.encode() not in file.read_bytes()
 
     # The order of the rows, the events' names and a column of labels change nothing.
     header, *rows = table.read_text().replace("pair-", "moment ").splitlines()

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import tmask_cache as tc
 from tests import worlds
 from tests.backbones.tiny import MEAN, STD, TEXT, VISION, scrambled
+from tests.export.clips import scored_clips
 from tests.finetune.networks.tiny import images, tiny_clip
 from tmask_cache.commands.zero_shot_prompts import class_prompts
 from tmask_cache.report.methods import gather
@@ -41,6 +42,9 @@ def test_it_gives_open_clips_logits_as_a_run_that_other_commands_take(fresh_worl
     texts = model.encode_text(open_clip.tokenize([f"a photo of a person {name}." for name in run.classes]), True)
     videos = F.normalize(model.encode_image(frames).unflatten(0, (-1, 4)).mean(1))
     np.testing.assert_allclose(found, model.logit_scale.exp() * videos @ texts.T, atol=0.01)
+    clips, logits = scored_clips(world, run)
+    shipped = tc.load_model(tc.export_model(run, tmp_path / "model.safetensors").file)
+    np.testing.assert_allclose(shipped(clips), logits, atol=0.02)
     (listed,) = world.json("zero-shot", "--backbone", tmp_path / "clip", "--device", "cpu", "--split", "all")["runs"]
     assert listed["run"] == shown["run"] and {row["kind"] for row in tc.results(world.workspace)} == {"zero-shot"}
 

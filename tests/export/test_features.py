@@ -60,6 +60,13 @@ def test_a_video_in_two_parts_is_in_no_subset_and_background_is_no_annotation(wo
     assert "rest" not in about["classes"] and len(about["database"]["front__s1"]["annotations"]) == 5
 
 
+def test_a_view_that_lacks_a_class_numbers_the_others_as_every_view_does(world, tmp_path):
+    world.edit_manifest(lambda text: "".join(line for line in text.splitlines(True) if "blink,side" not in line))
+    tc.export_features(tmp_path / "out", None, world.workspace, views=["side"], device="cpu", fps=1)
+    found = json.loads((tmp_path / "out/annotations.json").read_text())["database"]["side__s4"]["annotations"]
+    assert {one["label"]: one["label_id"] for one in found} == {"left": 1, "right": 2}
+
+
 def test_a_video_backbone_gives_the_time_steps_of_windows_that_follow_each_other(fresh_world, tmp_path):
     tiny.vjepa2(tmp_path / "video", crop_size=worlds.SIZE, patch_size=14, hidden_size=64)
     fresh_world.extract(backbone=str(tmp_path / "video"), view="side")

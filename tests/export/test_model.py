@@ -84,6 +84,10 @@ def test_video_backbones_and_networks_travel_too(fresh_world, tmp_path, kind):
     by_file, by_run = (tc.predict_video(one, fresh_world.data / "side/s4.mp4", device="cpu") for one in (file, run))
     np.testing.assert_allclose(by_file.logits, by_run.logits, atol=1e-3)
     assert b"pytest" not in file.read_bytes()
+    if kind == "video backbone":
+        (tmp_path / "video").rename(tmp_path / "moved")
+        with pytest.raises(tc.UserError, match=r"folder 'video'.*--backbone FOLDER"):
+            tc.load_model(file)
 
 
 def test_rounding_without_16_bit_types_gives_the_caches_tokens():
@@ -94,7 +98,7 @@ def test_rounding_without_16_bit_types_gives_the_caches_tokens():
 
 def test_elsewhere_a_backbone_loads_only_when_the_user_names_it(world, tmp_path, monkeypatch):
     file = exported(world.train(probe="linear"), tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    monkeypatch.setattr("tmask_cache.predict.backbone_names.notes_folder", lambda: tmp_path / "another machine")
     with pytest.raises(tc.UserError, match=r"folder 'tiny'.*--backbone FOLDER"):
         tc.load_model(file)
     assert tc.load_model(file, backbone=world.backbone).image_size == worlds.SIZE

@@ -1,11 +1,14 @@
 """Graphs in ONNX Runtime, against the logits that runs were scored with."""
 
+import functools
+import gc
 import json
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import tmask_cache as tc
 from tests import worlds
@@ -14,6 +17,16 @@ from tmask_cache.probes.catalogue import BUILT_IN
 
 # Each other mask once, and no mask.
 MASKS = {"attn": {"mask": "topk", "mask_option": {"k": 3}}, "self-attn": {"mask": "random"}, "linear": {"mask": "none"}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_tracing():
+    """Each export would list all operators anew, and the collector would walk all that earlier tests have left."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        gc.freeze()
+        yield
+        gc.unfreeze()
 
 
 @pytest.fixture(scope="module")

@@ -69,11 +69,13 @@ def export_features(
     cache, manifest = choose_cache(workspace, choice or CacheChoice()).require_tokens(), load_manifest(workspace)
     usual = next((one for one in cache.layout.samplings if one.sampling == "window"), cache.layout.samplings[0])
     sampling = Sampling(frames=usual.frames, fps=usual.fps if fps is None else fps)
-    clips = manifest.select(*manifest.resolve(task.task, task.split), manifest.view_names(views))
+    chosen = manifest.resolve(task.task, task.split)
+    clips = manifest.select(*chosen, manifest.view_names(views))
     videos = _extracted(clips, manifest, cache, exclude_missing)
     names = _file_names(list(videos))
     dim = cache.identity.dim * (1 if cache.identity.by_window else 2)
-    classes = [label for label in distinct(clips["label"]) if label != manifest.background]
+    # Of all views, so that a detector that is trained on one view's export can be tested on another's.
+    classes = [label for label in distinct(manifest.select(*chosen)["label"]) if label != manifest.background]
     about = {"format_version": FORMAT_VERSION, "dim": dim, "feature_stride": _STRIDE, "classes": classes}
     database = _database(clips, videos, names, classes, sampling)
 
@@ -91,7 +93,7 @@ def export_features(
     ]
     with closing(pooled_features(todo, cache, workspace, where)) as made:
         for whole, features in made:
-            np.save(content := io.BytesIO(), features.reshape(len(features), -1)[:, :dim])
+            np.save(content := io.BytesIO(), features.reshape(len(features), -1)[:, -dim:])
             folder.write(files[whole.name], content.getvalue(), recipes[whole.name])
     folder.write(_CLASSES, "".join(f"{name}\n" for name in classes).encode())
     folder.write(_ANNOTATIONS, json.dumps(about | {"database": database}, indent=1).encode())

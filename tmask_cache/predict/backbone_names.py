@@ -54,8 +54,10 @@ def trusted_backbone(card: Card, file: Path, trust_code: bool) -> str:
     name = backbone_of(card)
     if is_ours(card):
         return name
-    if _note(card).exists():
-        return os.fsdecode(_note(card).read_bytes())
+    with suppress(OSError):
+        noted = os.fsdecode(_note(card).read_bytes())
+        if not Path(noted).is_absolute() or Path(noted).exists():
+            return noted
     if name.startswith(_LOCAL):
         raise UserError(
             f"{file} was made with a backbone from the folder {name.removeprefix(_LOCAL)!a}, which it does not hold. "
@@ -79,5 +81,8 @@ def _pathless(value: Any) -> Any:
 
 def _note(card: Card) -> Path:
     weights = card.settings["weights_digest"] if _is_network(card) else card.backbone.weights
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "tmask-cache" / "backbones" / digest([weights, _pathless(backbone_of(card))])
+    return notes_folder() / digest([weights, _pathless(backbone_of(card))])
+
+
+def notes_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tmask-cache" / "backbones"

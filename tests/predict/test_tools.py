@@ -96,6 +96,9 @@ def test_a_table_is_corrected_in_seconds_or_in_frames(tmp_path, plain):
     assert timed(imported_file(table, text)) == [(str(tmp_path / "films/a.mp4"), *row) for row in expected]
     with pytest.raises(tc.UserError, match=r"row 3, column 'End'.* after the start"):
         imported_file(table, text.replace("15;60", "60;15"))
+    added = "start,end,label,confidence,start_frame,end_frame,Person,part\n"
+    added += "0,1,unknown,1,0,30,,\n1,2,b,1,30,60,ana,train"
+    assert rows(imported_file(table, added).table, "label", "subject", "part") == [("b", "ana", "train")]
     # Away from its timeline, it finds its video by name.
     moved = plain("a-segments.csv", list("ab")).rename(tmp_path / "a-segments.csv")
     assert timed(imported_file(moved)) == [("films/a.mp4", "a", 0, 1), ("films/a.mp4", "b", 1, 2)]

@@ -1,10 +1,12 @@
 """The CSV and JSON that `predict` writes, as they are or corrected."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BaseModel
 
 from tmask_cache.manifest.clips import UNKNOWN
@@ -41,7 +43,8 @@ def read_table(sheet: Sheet, root: Path, chosen: Columns) -> Annotations | None:
     headers = {name: header for name in _COLUMNS if (header := sheet.find(name))}
     if chosen or len(headers) < len(_COLUMNS) or sheet.find("video", *ALIASES["video"]):
         return None
-    return _read(sheet.named(headers), root, "csv", [])
+    added = {header: cells for header, cells in sheet.columns.items() if header not in headers.values()}
+    return _read(sheet.named(headers), root, "csv", [], added)
 
 
 def read_json(path: Path, content: Any, root: Path) -> Annotations | None:
@@ -49,10 +52,11 @@ def read_json(path: Path, content: Any, root: Path) -> Annotations | None:
         return None
     document = _Document.model_validate(content)
     rows = [[segment.get(name) for name in _COLUMNS] for segment in document.segments]
-    return _read(Sheet.of_rows(path, _COLUMNS, rows), root, "json", [document.video])
+    return _read(Sheet.of_rows(path, _COLUMNS, rows), root, "json", [document.video], {})
 
 
-def _read(sheet: Sheet, root: Path, format: str, links: list[str]) -> Annotations:
+def _read(sheet: Sheet, root: Path, format: str, links: list[str], added: dict[str, pa.Array]) -> Annotations:
+    """`added` are the user's own columns, such as a subject or a part."""
     note = (picture_note(sheet.path.with_suffix(".png")) or {}).get(Written.key(format))
     written = Written.model_validate(note) if note else None
     links = [*links, unquote(written.video)] if written else links
@@ -61,7 +65,10 @@ def _read(sheet: Sheet, root: Path, format: str, links: list[str]) -> Annotation
     starts, ends = _seconds(sheet.without_thousands("end"), written)
     labels = [_as_named(cell) for cell in sheet.text("label").fill_null("").to_pylist()]
     spans = list(map(Span, labels, starts.tolist(), ends.tolist()))
-    return annotations(sheet.path, "segments of `predict`", linked_video(sheet.path, links, root), spans, notes)
+    found = annotations(sheet.path, "segments of `predict`", linked_video(sheet.path, links, root), spans, notes)
+    kept = np.flatnonzero(list(map(bool, labels)))
+    columns = {header: cells.take(kept) for header, cells in added.items()} | found.sheet.columns
+    return replace(found, sheet=replace(found.sheet, columns=columns, rows=sheet.rows[kept], row_word=sheet.row_word))
 
 
 def _seconds(sheet: Sheet, written: Written | None) -> np.ndarray:

@@ -74,6 +74,17 @@ def test_a_replaced_video_is_never_served_from_old_pixels(fresh_world):
         world.extract(view="side", storage="float16")
 
 
+def test_a_token_cache_s_outdated_record_does_not_reach_the_old_pixels(fresh_world):
+    world = fresh_world
+    world.extract(backbone="pixels", view="side")
+    world.extract(view="side", sampling="spread")
+    shutil.copy(world.data / "front/s4.mp4", world.data / "side/s4.mp4")
+    world.extract(backbone="pixels", view="side")
+    (world.data / "side/s4.mp4").unlink()
+    with pytest.raises(tc.UserError, match=r"s4\.mp4 is missing"):
+        world.extract(view="side", sampling="window")
+
+
 def test_damaged_pixels_are_decoded_again_and_verify_finds_them(world, caplog):
     expected = contents(world.cache)
     shard = world.without_caches().extract(backbone="pixels").cache / "pixels/c.0.0.0.0"

@@ -142,3 +142,4 @@ def test_the_preview_shows_the_model_s_input_without_a_model_or_a_cache(fresh_wo
     Image.new("RGB", (2, 2)).save(tmp_path / "mine.png")
     assert "did not write it" in fresh_world.cli("extract", "--preview", tmp_path / "mine.png").stderr
     assert fresh_world.cli("extract", tmp_path / "mine.png").exit_code == 2
+    assert fresh_world.cli("extract", "--preview", "--dry-run").exit_code == 2

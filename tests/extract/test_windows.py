@@ -112,7 +112,8 @@ def test_a_window_that_the_backbone_cannot_take_is_refused(fresh_world, extract,
 def test_stage_two_works_on_time_steps(fresh_world, extract, tmp_path):
     world, cache = fresh_world, tc.open_cache(extract(augment=1).cache)
     assert world.json("fit-threshold")["tau"] > 0
-    for probe, mask in (("linear", "none"), ("attn", "random"), ("self-attn", "topk"), ("tempo", "tmask")):
+    masks = {"linear": "none", "attn": "random", "self-attn": "topk", "tempo": "tmask", "flow": "tmask"}
+    for probe, mask in masks.items():
         assert world.train(probe=probe, mask=mask, epochs=1).status == "done"
     run = world.train(probe="step", augment=1, epochs=1)
     assert world.json("evaluate", run.name)["test"] == run.test.model_dump(mode="json")

@@ -118,6 +118,10 @@ class Videos(Mapping[str, Video]):
     def __len__(self) -> int:
         return len(self._places)
 
+    @property
+    def ids(self) -> np.ndarray:
+        return np.array(self._columns["id"], np.int64)
+
     def names_of(self, ids: Iterable[int]) -> list[str]:
         wanted = set(ids)
         return [name for name, place in self._places.items() if self._columns["id"][place] in wanted]

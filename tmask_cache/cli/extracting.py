@@ -44,6 +44,8 @@ def extract(
     dry_run: DryRun = False,
 ) -> Outcome:
     """Run the backbone over the frames that the clips need, and cache the tokens."""
+    if preview and dry_run:
+        raise typer.BadParameter("--preview writes a picture, and --dry-run writes nothing. Give one of them.")
     if preview:
         drawn = tmask_cache.preview_views(settings, workspace, out=picture, overwrite=overwrite)
         return Outcome(drawn, lambda: print(f"Preview: {drawn.preview}\nNothing was extracted."))

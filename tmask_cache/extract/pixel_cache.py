@@ -79,21 +79,24 @@ class PixelEncoder:
 
 
 class StoredPixels:
-    """A key names a video by its content and region, so a replaced video finds nothing. Threads may share this."""
+    """A key names a video by its content and region, so a replaced video finds nothing. Threads may share this.
+
+    Nor does a key from another cache's outdated record: the rows of a video that is no longer listed are not read.
+    """
 
     def __init__(self, paths: Sequence[Path] = ()) -> None:
         self._caches = [TokenCache(path).hold() for path in paths]
-        self._indices = [cache.index for cache in self._caches]
+        self._listed = [np.isin(cache.index.entries[:, 0], cache.videos.ids) for cache in self._caches]
         self._damaged: set[Path] = set()
 
     def fill(self, keys: np.ndarray, size: int, fit: str, out: np.ndarray) -> np.ndarray:
         """Read those of `keys` that are stored into their places in `out`. Returns which are still to decode."""
         lacking = np.ones(len(keys), bool)
-        for cache, index in zip(self._caches, self._indices, strict=True):
+        for cache, listed in zip(self._caches, self._listed, strict=True):
             if (cache.identity.image_size, cache.identity.fit) != (size, fit):
                 continue
-            rows = index.rows(keys)
-            found = lacking & (rows >= 0)
+            rows = cache.index.rows(keys)
+            found = lacking & (rows >= 0) & listed[rows]
             try:
                 if found.all():
                     cache.read(PIXELS, rows, out)

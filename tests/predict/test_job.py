@@ -18,9 +18,13 @@ from tests import worlds
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Feed
 from tmask_cache.manifest.store import load_manifest, save_manifest
-from tmask_cache.predict import labeller
+from tmask_cache.predict import embedding, labeller
 from tmask_cache.predict.frames import FRAMES_AT_ONCE
-from tmask_cache.predict.model import Card
+from tmask_cache.predict.likeness import Likeness
+from tmask_cache.predict.model import Card, Predictor
+from tmask_cache.probes.flow import scaled_motion
+from tmask_cache.probes.motion import describe_motion, motion_widths
+from tmask_cache.runs.current import Present
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.workspace import Workspace
 
@@ -81,7 +85,12 @@ def test_a_calibrated_run_gets_the_logits_of_evaluate_too(world):
 
 @pytest.mark.parametrize(
     "training",
-    [{"mask": "random"}, {"probe": "tempo", "tau": 0.1}, {"probe": "tempo", "mask": "topk", "mask_option": {"k": 3}}],
+    [
+        {"mask": "random"},
+        {"probe": "tempo", "tau": 0.1},
+        {"probe": "flow", "tau": 0.1},
+        {"probe": "tempo", "mask": "topk", "mask_option": {"k": 3}},
+    ],
 )
 def test_each_sliding_window_gets_the_logits_of_that_span_as_a_clip(world, device, monkeypatch, training):
     monkeypatch.setitem(FRAMES_AT_ONCE, device, 3)
@@ -291,3 +300,32 @@ def test_a_run_without_a_probe_is_refused(world, tmp_path, changes, cause):
     edit_run(run, **changes)
     result = world.cli("predict", run.name, world.data / "front" / "s4.mp4", "--out", tmp_path / "s.csv")
     assert result.exit_code == 1 and cause in result.stderr
+
+
+@pytest.mark.parametrize("probe", ["tempo", "flow"])
+def test_a_search_does_not_reward_looking_like_the_validation_clips(world, probe):
+    predictor, device = Predictor.of(world.train(epochs=1, probe=probe)), torch.device("cpu")
+    card = predictor.card
+    typical, dim = torch.tensor(card.typical_embedding), card.backbone.dim
+    stranger, backwards = torch.cat([-typical[:dim], typical[dim:]]), torch.cat([typical[:dim], -typical[dim:]])
+    found = Likeness(card, predictor.model(device), device).of(torch.stack([stranger, backwards]), {}, np.empty(0))
+    np.testing.assert_allclose(found, [1, -1], atol=1e-5)
+
+
+def test_step_searches_by_its_clips_mean_motion_and_with_some_of_its_queries(world, device, monkeypatch):
+    run, video = world.train(epochs=1, probe="step"), world.data / "front" / "s4.mp4"
+    data = Present(Workspace(run.folder.parents[1])).trained_on(run)
+    clips, size = data.train.clips, data.train.clips.pools.window
+    windows = [data.cache.tokens_in(clips.rows[0, start : start + size]) for start in clips.pools.test_windows().flat]
+    motion = describe_motion(torch.from_numpy(np.stack(windows)))
+    typical = torch.tensor(np.frombuffer(bytes.fromhex(Card.of(run).typical_motion), np.int8)).float()
+    mean = scaled_motion(motion / run.token_rms, motion_widths(size)).mean(0)
+    assert torch.cosine_similarity(typical, mean, dim=0) > 0.98
+
+    exact, slid = predict(run, video, device), predict(run, video, device, stride=2)
+    monkeypatch.setattr(embedding, "_FEWEST_QUERIES", 16)
+    rough = predict(run, video, device)
+    assert 0 < np.abs(rough.logits - exact.logits).max() < np.ptp(exact.logits) / 2
+    np.testing.assert_array_equal(predict(run, video, device, stride=2).logits, slid.logits)
+    edit_run(run, typical_motion="")
+    assert np.abs(predict(run, video, device).probabilities.values - rough.probabilities.values).max() > 1e-4

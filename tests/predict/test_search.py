@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
@@ -13,6 +14,7 @@ from tmask_cache.predict.confidence import fit_temperature
 from tmask_cache.predict.search import tile_chances
 from tmask_cache.predict.segments import Probabilities, find_segments, over_time
 from tmask_cache.predict.windows import edge_seconds, plan_windows
+from tmask_cache.probes.motion import describe_motion, describe_overlapping
 from tmask_cache.settings import Sampling
 
 
@@ -44,7 +46,7 @@ def test_a_tiles_chance_is_its_share_of_all_tilings(cells, lengths, seed):
     np.testing.assert_allclose(tile_chances(np.array(lengths), scores), expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("sparse", [0, 1, 2])
 @pytest.mark.parametrize("clip_range", [None, (1.4, 3.1)])
 def test_the_search_finds_actions_that_only_a_fitting_window_recognises(sparse, clip_range):
     random = np.random.default_rng(0)
@@ -73,7 +75,7 @@ def test_the_search_finds_actions_that_only_a_fitting_window_recognises(sparse, 
     frames=st.integers(2, 20),
     seconds=st.floats(0.1, 8),
     shares=st.tuples(st.floats(0.01, 1), st.floats(1, 50)),
-    sparse=st.booleans(),
+    sparse=st.integers(0, 2),
 )
 def test_any_search_covers_the_video_with_windows_that_lie_in_it(count, sampling, frames, seconds, shares, sparse):
     how, clip_range = Sampling(sampling=sampling, frames=frames), tuple(seconds * share for share in shares)
@@ -122,3 +124,11 @@ def test_the_temperature_undoes_overconfidence_and_few_clips_vouch_for_little():
     sure = 10 * np.eye(2)[[0, 1, 0]]
     assert softmax(sure[0] / fit_temperature(sure, np.array([0, 1, 0])))[0] == pytest.approx(4 / 5, abs=1e-3)
     assert fit_temperature(sure, np.array([2, 2, 2])) is None
+
+
+@pytest.mark.parametrize("frames", [2, 16, 20])
+def test_overlapping_windows_have_the_motion_that_each_has_alone(frames, device):
+    random = np.random.default_rng(0)
+    tokens = torch.from_numpy(50 + random.normal(size=(30, 16, 8))).float().to(device)
+    places = torch.from_numpy(np.sort(random.integers(3, 30, (9, frames)))).to(device)
+    torch.testing.assert_close(describe_overlapping(tokens, places), describe_motion(tokens[places]), atol=2e-3, rtol=0)

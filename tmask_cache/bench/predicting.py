@@ -22,6 +22,7 @@ from tmask_cache.predict.model_file import write_model_file
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe, probe_code
+from tmask_cache.probes.motion import motion_widths
 from tmask_cache.settings import Sampling
 from tmask_cache.system.hardware import backbone_precision, training_precision
 
@@ -47,6 +48,7 @@ def _predictor(backbone: Path, probe: str, rig: Rig) -> Predictor:
         clip_range=(1.3, 3),
         mask_seed=0,
         temperature=1,
+        typical_motion="01" * sum(motion_widths(Sampling().frames)),
     )
     return Predictor(
         card, build_probe(probe, Shape(Sampling().frames, identity.patches, identity.dim, CLASSES)).state_dict()
@@ -61,7 +63,7 @@ def predict_rows(folder: Path, rig: Rig) -> Iterator[Row]:
     cabin_like_video(path, seconds * FPS, *((128, 96) if rig.small else (640, 480)))
     random_dinov2(model, rig.small)
     video, settings = identify(path.name, path), PredictSettings()
-    labellers = {probe: Labeller(_predictor(model, probe, rig), rig.device) for probe in ("tempo", "step")}
+    labellers = {probe: Labeller(_predictor(model, probe, rig), rig.device) for probe in ("tempo", "flow", "step")}
     reader, needed = labellers["tempo"].frames, labellers["tempo"].plan(video.microseconds, settings).needed()
     read, pieces = reader.read, list(reader.read(path, video, needed))
     encoding = rig.median_seconds(lambda: [None for _ in read(path, video, needed)])

@@ -11,7 +11,8 @@ from tmask_cache.cache.settings import PIXELS
 from tmask_cache.data.batches import MEASURED_AT_ONCE, Rows, window_means
 from tmask_cache.data.windows import Batch
 from tmask_cache.predict.frames import Frames
-from tmask_cache.probes.base import inverse_norm
+from tmask_cache.probes.base import Clips, inverse_norm
+from tmask_cache.probes.motion import describe_overlapping
 from tmask_cache.probes.tempo import TempoProbe
 from tmask_cache.system.hardware import DTYPES, to_device
 from tmask_cache.tmask.distance import token_distances
@@ -21,6 +22,7 @@ from tmask_cache.train.model import Masks, Model, Single, needs_of
 WINDOWS_AT_ONCE = {"cpu": 2, "mps": 4, "cuda": 16}
 # Where a window needs no copy of its tokens, this many times as many.
 _WITHOUT_COPIES = 16
+_TOKENS_PER_QUERY, _FEWEST_QUERIES = 8, 128
 # These rules mask a frame by nothing but the frame before it.
 _PAIRWISE = ("tmask", "topk")
 
@@ -29,10 +31,12 @@ Embedded = Iterator[tuple[slice, Tensor, Tensor | None]]
 
 
 @torch.no_grad()
-def embed_windows(model: Model, frames: Frames, held: Rows, places: np.ndarray, seeds: np.ndarray) -> Embedded:
-    """`places` is [windows, frames]: rows of `held`."""
+def embed_windows(
+    model: Model, frames: Frames, held: Rows, places: np.ndarray, seeds: np.ndarray, rough: bool = False
+) -> Embedded:
+    """`places` is [windows, frames]: rows of `held`. If `rough` will do, only some tokens serve as queries."""
     if PIXELS not in held:
-        yield from _from_tokens(model, held, places, seeds, frames.device)
+        yield from _from_tokens(model, held, places, seeds, frames.device, rough)
         return
     for some in _slices(len(places), WINDOWS_AT_ONCE[frames.device.type]):
         pixels = held[PIXELS][to_device(places[some], frames.device)]
@@ -45,7 +49,16 @@ def embed_windows(model: Model, frames: Frames, held: Rows, places: np.ndarray, 
             yield some, *_embed(model, Batch(seeds[some], pixels))
 
 
-def _from_tokens(model: Model, held: Rows, places: np.ndarray, seeds: np.ndarray, device: torch.device) -> Embedded:
+def describe_windows(held: Rows, places: np.ndarray) -> Tensor:
+    """`describe_motion` of each window."""
+    exact = dequantise(held["tokens"], held.get("scale"))
+    pieces = to_device(places, exact.device).split(WINDOWS_AT_ONCE[exact.device.type] * _WITHOUT_COPIES)
+    return torch.cat([describe_overlapping(exact, some) for some in pieces])
+
+
+def _from_tokens(
+    model: Model, held: Rows, places: np.ndarray, seeds: np.ndarray, device: torch.device, rough: bool = False
+) -> Embedded:
     needs, at_once, on_device = needs_of([model]), WINDOWS_AT_ONCE[device.type], to_device(places, device)
     if not needs.patches:
         yield slice(0, len(places)), *_embed(model, Batch(seeds, window_means(held["pooled"], on_device)))
@@ -62,25 +75,39 @@ def _from_tokens(model: Model, held: Rows, places: np.ndarray, seeds: np.ndarray
         pieces = pairs.clamp(min=0).split(max(1, MEASURED_AT_ONCE[exact.is_cpu] // (2 * exact[0].numel())))
         distances = torch.cat([token_distances(_gather(exact, piece)) for piece in pieces])
 
-    if type(model.probe) is TempoProbe and (not model.mask or model.mask.rule in _PAIRWISE):
+    if model.built_in and isinstance(model.probe, TempoProbe) and (not model.mask or model.mask.rule in _PAIRWISE):
         keep = None
         if model.mask and distances is not None:
             keep = model.mask.keep(tokens, distances, seeds)[:, 1] | (pairs[:, :1] < 0)
         pooling = model.probe.pool_frames(tokens, pairs[:, 1], keep)
         for some in _slices(len(places), at_once * _WITHOUT_COPIES):
-            embeddings = model.probe.embed_pooled(tokens, on_device[some], *(one[pair_of[some]] for one in pooling))
+            pooled = (one[pair_of[some]] for one in pooling)
+            embeddings = model.probe.embed_pooled(exact if needs.motion else tokens, on_device[some], *pooled)
             yield some, embeddings, None if keep is None else keep[pair_of[some]]
         return
+    sampled = rough and model.built_in and model.probe.attends_between_tokens
+    queries = _some_queries(places.shape[1] * tokens.shape[1], device) if sampled else None
     for some in _slices(len(places), at_once):
         measures = (
             None if distances is None else distances[pair_of[some, 1:], 0],
             None if norms is None else norms[on_device[some]],
         )
-        yield some, *_embed(model, Batch(seeds[some], _gather(tokens, on_device[some]), *measures))
+        yield some, *_embed(model, Batch(seeds[some], _gather(tokens, on_device[some]), *measures), queries)
 
 
-def _embed(model: Model, batch: Batch) -> tuple[Tensor, Tensor | None]:
+def _some_queries(tokens: int, device: torch.device) -> Tensor | None:
+    """One of every few tokens, at an offset that moves on, so that every frame and every patch has its share."""
+    if (every := min(_TOKENS_PER_QUERY, tokens // _FEWEST_QUERIES)) < 2:
+        return None
+    numbers = torch.arange(tokens // every, device=device)
+    return numbers * every + (numbers + numbers // every) % every
+
+
+def _embed(model: Model, batch: Batch, queries: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     masks = Masks()
+    if queries is not None:
+        keep, queries = model.keep(batch, masks), queries.expand(len(batch.seeds), -1)
+        return model.probe.embed(Clips(batch.tokens, keep, queries, inverse_norm=batch.inverse_norm)).float(), keep
     return embed_batch(Single(model), batch, masks)[0][:, 0], model.keep(batch, masks)
 
 

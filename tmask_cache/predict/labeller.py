@@ -15,11 +15,11 @@ from tmask_cache.data.windows import window_seeds
 from tmask_cache.errors import UserError
 from tmask_cache.predict.embedding import embed_windows
 from tmask_cache.predict.frames import Frames
+from tmask_cache.predict.likeness import Likeness
 from tmask_cache.predict.model import Predictor
 from tmask_cache.predict.segments import Probabilities, Segment, find_segments, over_time
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.windows import Slides, edge_seconds, plan_windows
-from tmask_cache.probes.tempo import TempoProbe
 from tmask_cache.system.progress import log, progress
 
 
@@ -28,7 +28,7 @@ class Probed:
     logits: np.ndarray
     """[windows, classes], or one row where the video is one clip."""
     likeness: np.ndarray
-    """[windows]: how much each is like a whole clip, whatever its class."""
+    """[windows]: in a search, how much each is like a whole clip."""
     masked: np.ndarray | None
     """[pool positions, patches / 8]: a set bit for each masked patch. Kept only when asked for."""
 
@@ -48,12 +48,12 @@ class Labeller:
     def __init__(self, predictor: Predictor, device: torch.device, cache: TokenCache | None = None) -> None:
         self.card, self.model = predictor.card, predictor.model(device)
         self.frames = Frames(self.card, device, cache)
-        self._typical = torch.tensor(self.card.typical_embedding, device=device)
+        self._likeness = Likeness(self.card, self.model, device)
 
     def plan(self, microseconds: np.ndarray, settings: PredictSettings) -> Slides:
-        costly = self.frames.pixels or self.model.probe.attends_between_tokens
+        sparse = 2 if self.frames.pixels else int(self.model.probe.attends_between_tokens)
         card, windows = self.card, self.card.as_run().identity.test_windows
-        return plan_windows(microseconds, card.sampling, card.clip_seconds, settings, card.clip_range, costly, windows)
+        return plan_windows(microseconds, card.sampling, card.clip_seconds, settings, card.clip_range, sparse, windows)
 
     def label(
         self, path: Path, video: Video, settings: PredictSettings, masks: bool = False, frames: range | None = None
@@ -89,10 +89,10 @@ class Labeller:
         return logits / (self.card.temperature or 1)
 
     def probe(self, path: Path, video: Video, slides: Slides, masks: bool, advance: Callable[[int], None]) -> Probed:
-        firsts, lasts = slides.spans.T
+        (firsts, lasts), searching = slides.spans.T, slides.tiles is not None
         earliest = np.minimum.accumulate(firsts[::-1])[::-1]
-        # One array for all: small ones kept between the large ones would fragment the heap.
-        outputs = np.empty((len(firsts), len(self.card.classes) + 1), np.float32)
+        # Made once: small ones kept between the large ones would fragment the heap.
+        logits, likeness = np.empty((len(firsts), len(self.card.classes)), np.float32), np.zeros(len(firsts))
         record = _MaskRecord(slides, self.card.backbone.patches) if masks and self.model.mask else None
         held, numbers, done, embeddings = dict[str, Tensor](), np.empty(0, np.int64), 0, list[Tensor]()
         with closing(self.frames.read(path, video, slides.needed())) as pieces:
@@ -104,28 +104,19 @@ class Labeller:
                 if ready.stop > done:
                     places = np.searchsorted(numbers, slides.frames(ready))
                     seeds, parts = window_seeds(self.model.seed, video.id, firsts[ready]), []
-                    for some, part, keep in embed_windows(self.model, self.frames, held, places, seeds):
+                    for some, part, keep in embed_windows(self.model, self.frames, held, places, seeds, searching):
                         parts.append(part)
                         if record and keep is not None:
                             record.add(slice(done + some.start, done + some.stop), keep)
-                    outputs[ready] = self._outputs(embedded := torch.cat(parts))
+                    logits[ready] = self.model.logits(embedded := torch.cat(parts)).numpy()
+                    if searching:
+                        likeness[ready] = self._likeness.of(embedded, held, places)
                     embeddings += [embedded] if slides.whole else []
                 done = ready.stop
                 advance(len(frames))
         if slides.whole:
-            outputs = self._outputs(torch.cat(embeddings).mean(0, keepdim=True))
-        return Probed(outputs[:, :-1], outputs[:, -1], record.masked if record else None)
-
-    def _outputs(self, embeddings: Tensor) -> np.ndarray:
-        """The logits, and then the likeness."""
-        logits = self.model.logits(embeddings)
-        likeness = torch.zeros(len(logits))
-        # Other probes' embeddings are mostly appearance, and the same measure misleads their search.
-        if isinstance(self.model.probe, TempoProbe):
-            known = self._typical.shape == embeddings.shape[1:]
-            # Training pushes all the logits of a typical clip down, so their mean is a rougher form of the same.
-            likeness = torch.cosine_similarity(embeddings, self._typical[None]).cpu() if known else -logits.mean(1)
-        return torch.column_stack([logits, likeness]).numpy()
+            logits = self.model.logits(torch.cat(embeddings).mean(0, keepdim=True)).numpy()
+        return Probed(logits, likeness, record.masked if record else None)
 
 
 class _MaskRecord:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from tmask_cache.cache.identity import Identity
@@ -52,6 +53,7 @@ class Card(Value):
     """All that it was trained or scored on."""
     typical_embedding: list[float] = []
     """The validation clips' mean, if there were any. A window that holds one whole action lies near it."""
+    typical_motion: str = Field(default="", pattern="^([0-9a-f]{2})*$")
 
     @classmethod
     def of(cls, run: Run) -> Self:

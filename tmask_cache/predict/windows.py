@@ -84,10 +84,13 @@ def plan_windows(
     clip_seconds: float | None,
     settings: PredictSettings,
     clip_range: tuple[float, float] | None = None,
-    sparse: bool = False,
+    sparse: int = 0,
     test_windows: int = TEST_WINDOWS,
 ) -> Slides:
-    """`clip_seconds`, `clip_range` and `test_windows` are a run's. A `sparse` search has fewer windows."""
+    """`clip_seconds`, `clip_range` and `test_windows` are a run's.
+
+    A search that is `sparse` has windows of three lengths, and at 2 also half as many starts.
+    """
     window, stride, sliding = sampling.frames, window_stride(sampling, settings), settings.sliding
     duration = float(edge_seconds(microseconds)[-1])
     if settings.whole or len(microseconds) < 2 or (not sliding and duration < 2 * (clip_seconds or 0)):
@@ -120,7 +123,7 @@ def window_stride(sampling: Sampling, settings: PredictSettings) -> int:
     return stride
 
 
-def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gridded: bool, sparse: bool) -> Slides:
+def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gridded: bool, sparse: int) -> Slides:
     """Each tile gets the windows that it would have as a clip, rounded so that tiles share them.
 
     A median training clip has `usual` entries of the pool, and the others have between `shares` of that.
@@ -140,7 +143,7 @@ def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gri
     seen = seen.clip(2, len(pool)).astype(np.int64)[:, None, None]
     held = np.minimum(seen, window) if gridded else seen
     offsets = (seen - held) * np.array([0, 0.5, 1] if gridded else [0])
-    step = min(cell, max(1, window // 4)) * (1 + sparse)
+    step = min(cell, max(1, window // 4)) * max(1, sparse)
     starts = np.clip(middles[..., None] - seen / 2, 0, len(pool) - seen) + offsets
     starts = np.minimum(np.floor(starts / step + 0.5).astype(np.int64) * step, len(pool) - held)
     distinct, windows = np.unique((starts + held) * (len(pool) + 1) + starts, return_inverse=True)

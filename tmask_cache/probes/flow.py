@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from tmask_cache.errors import UserError
 from tmask_cache.probes.base import Clips, Shape
-from tmask_cache.probes.motion import describe_motion, motion_widths
+from tmask_cache.probes.motion import describe_motion, describe_overlapping, motion_widths
 from tmask_cache.probes.tempo import TempoProbe
 
 GAINS = (1.5, 2.25, 2.25)
@@ -31,6 +31,17 @@ class FlowProbe(TempoProbe):
     def embed_stack(self, weights: Mapping[str, Tensor], clips: Clips, keep: Tensor | None) -> Tensor:
         learned = super().embed_stack(weights, clips, keep)
         motion = describe_motion(clips.tokens.detach()) if clips.motion is None else clips.motion
-        parts = zip(GAINS, (motion[:, 0] / self.token_rms).split(self._widths, dim=1), strict=True)
-        fixed = torch.cat([gain * F.rms_norm(part, part.shape[1:], eps=MOTION_FLOOR) for gain, part in parts], dim=1)
-        return torch.cat([learned, fixed.expand(learned.shape[0], -1, -1)], dim=2)
+        return torch.cat([learned, self._scaled(motion).expand(learned.shape[0], -1, -1)], dim=2)
+
+    def embed_pooled(self, tokens: Tensor, places: Tensor, attention: Tensor, pooled: Tensor) -> Tensor:
+        learned = super().embed_pooled(tokens.to(pooled.dtype), places, attention, pooled)
+        return torch.cat([learned, self._scaled(describe_overlapping(tokens, places))], dim=1)
+
+    def _scaled(self, motion: Tensor) -> Tensor:
+        return scaled_motion(motion / self.token_rms, self._widths)
+
+
+def scaled_motion(motion: Tensor, widths: list[int]) -> Tensor:
+    """[clips, width], from a description in units of the tokens' RMS."""
+    parts = zip(GAINS, motion[:, 0].split(widths, dim=1), strict=True)
+    return torch.cat([gain * F.rms_norm(part, part.shape[1:], eps=MOTION_FLOOR) for gain, part in parts], dim=1)

@@ -17,6 +17,7 @@ ROW_REACH, COLUMN_REACH = 0.9, 0.3
 FLOW_TERMS, CHANGE_TERMS = 8, 6
 COMPARED_FRAMES = 16
 TINY = 1e-12
+_PAIRS_AT_ONCE = {True: 8, False: 64}
 
 
 def grid_of(patches: int) -> tuple[int, int]:
@@ -27,28 +28,57 @@ def grid_of(patches: int) -> tuple[int, int]:
 
 def motion_widths(frames: int) -> list[int]:
     """Of the flow, the change and the distances between frames, which `describe_motion` gives in this order."""
-    zones, compared = ROWS * COLUMNS, len(range(0, frames, -(-frames // COMPARED_FRAMES)))
+    zones, compared = ROWS * COLUMNS, len(range(0, frames, _compared_step(frames)))
     return [4 * zones * min(FLOW_TERMS, frames - 1), zones * min(CHANGE_TERMS, frames), compared * (compared - 1) // 2]
 
 
 def describe_motion(tokens: Tensor) -> Tensor:
     """[clips, frames, patches, dim] to [clips, 1, width], in the tokens' unit."""
     x = tokens.float().unflatten(2, grid_of(tokens.shape[2]))
-    frames = x.shape[1]
-    step, both, change = x[:, 1:] - x[:, :-1], x[:, 1:] + x[:, :-1], x - x.mean(1, keepdim=True)
-    zones = _zones(_mean_square(step))
+    change = x - x.mean(1, keepdim=True)
+    compared = change[:, :: _compared_step(x.shape[1])].flatten(2)
+    products = compared @ compared.mT / compared.shape[-1]
+    return _describe(*_steps(x[:, :-1], x[:, 1:]), _mean_square(change).flatten(2), products)
 
+
+def describe_overlapping(tokens: Tensor, places: Tensor) -> Tensor:
+    """`describe_motion` of `tokens[places]`. Each two frames are multiplied once, however many windows hold them."""
+    used, places = places.unique(return_inverse=True)
+    x, every = tokens[used].float(), _compared_step(places.shape[1])
+    pairs, pair_of = (places[:, :-1] * len(x) + places[:, 1:]).unique(return_inverse=True)
+    grid = x.unflatten(1, grid_of(x.shape[1]))
+    pieces = pairs.split(_PAIRS_AT_ONCE[x.is_cpu])
+    steps = [_steps(grid[None, some // len(x)], grid[None, some % len(x)]) for some in pieces]
+    speed, flow = (torch.cat(parts, dim=1)[0, pair_of] for parts in zip(*steps, strict=True))
+    # Only differences between frames matter from here on, and small numbers round less.
+    by_patch = (x - x.mean(0)).transpose(0, 1)
+    products = (by_patch @ by_patch.mT / x.shape[2]).permute(1, 2, 0).contiguous()[places[..., None], places[:, None]]
+    change = products.diagonal(dim1=1, dim2=2).mT - 2 * products.mean(2) + products.mean((1, 2))[:, None]
+    return _describe(speed, flow, change.clamp(min=0), products[:, ::every, ::every].mean(3))
+
+
+def _compared_step(frames: int) -> int:
+    return -(-frames // COMPARED_FRAMES)
+
+
+def _steps(before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+    """From [clips, steps, rows, columns, dim]: each patch's squared speed, and its flow [clips, steps, 2, patches]."""
+    step, both = after - before, after + before
     # Optical flow's numerator: the change over time, times the slope across the picture.
     flow = torch.stack([(_slope(both, axis) * step).mean(-1).flatten(2) for axis in (3, 2)], dim=2)
+    return _mean_square(step), flow
+
+
+def _describe(speed: Tensor, flow: Tensor, change: Tensor, products: Tensor) -> Tensor:
+    """`change` is each patch's mean square about its mean over time. `products` are between whole frames."""
+    zones = _zones(speed)
     flow = (torch.cat([flow.relu(), (-flow).relu()], dim=2).flatten(1, 2) @ zones).unflatten(1, (-1, 4)).flatten(2)
 
-    compared = change[:, :: -(-frames // COMPARED_FRAMES)].flatten(2)
-    products = compared @ compared.mT / compared.shape[-1]
     squares = products.diagonal(dim1=1, dim2=2)
     apart = (squares[:, None] + squares[:, :, None] - 2 * products).clamp(min=0).sqrt()
     apart = torch.cat([apart[:, frame, frame + 1 :] for frame in range(apart.shape[1] - 1)], dim=1)
 
-    courses = _course(flow.sqrt(), FLOW_TERMS), _course((_mean_square(change).flatten(2) @ zones).sqrt(), CHANGE_TERMS)
+    courses = _course(flow.sqrt(), FLOW_TERMS), _course((change @ zones).sqrt(), CHANGE_TERMS)
     return torch.cat([*courses, apart - apart.mean(1, keepdim=True)], dim=1)[:, None]
 
 

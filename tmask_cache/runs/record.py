@@ -78,6 +78,8 @@ class Run(Record):
     """The median length of the training clips."""
     clip_range: tuple[float, float] | None = None
     """How long the training clips last, without the shortest and longest 2%. Early runs lack it."""
+    typical_motion: str = ""
+    """The direction of the training clips' mean motion, as int8 in hexadecimal. `predict` searches by it."""
     parameters: int | None = None
     frozen_parameters: int = 0
     """Those of `parameters` that an adapter's backbone has, which the run does not store."""

@@ -1,0 +1,39 @@
+"""How much a window moves as a whole clip does, whatever its class. A piece of two actions does not.
+
+Appearance is left out: it would reward a window for showing someone who looks like the people in the clips.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tmask_cache.data.batches import Rows
+from tmask_cache.predict.embedding import describe_windows
+from tmask_cache.predict.model import Card
+from tmask_cache.probes.flow import scaled_motion
+from tmask_cache.probes.motion import motion_widths
+from tmask_cache.probes.tempo import TempoProbe
+from tmask_cache.train.model import Model
+
+
+class Likeness:
+    def __init__(self, card: Card, model: Model, device: torch.device) -> None:
+        self._model, self._dim, self._rms = model, card.backbone.dim, card.token_rms or 1
+        self._embedding = torch.tensor(card.typical_embedding, device=device)
+        self._motion = torch.tensor(np.frombuffer(bytes.fromhex(card.typical_motion), np.int8), device=device).float()
+
+    def of(self, embeddings: Tensor, held: Rows, places: np.ndarray) -> np.ndarray:
+        """[windows]. All 0 where the model has no measure."""
+        if isinstance(self._model.probe, TempoProbe):
+            if self._embedding.shape == embeddings.shape[1:]:
+                # All that follows the first part of this embedding is motion.
+                return _cosines(embeddings[:, self._dim :], self._embedding[self._dim :])
+            # Training pushes all the logits of a typical clip down, so their mean is a rougher form of the same.
+            return -self._model.logits(embeddings).mean(1).numpy()
+        if "tokens" in held and len(self._motion) == sum(widths := motion_widths(places.shape[1])):
+            return _cosines(scaled_motion(describe_windows(held, places) / self._rms, widths), self._motion)
+        return np.zeros(len(places))
+
+
+def _cosines(rows: Tensor, typical: Tensor) -> np.ndarray:
+    return torch.cosine_similarity(rows, typical[None]).cpu().numpy()

@@ -22,9 +22,6 @@ from tmask_cache.train.model import Model
 from tmask_cache.train.probe_plan import ProbePlan
 from tmask_cache.train.trainer import Lesson
 
-SOFTENING = 2
-"""What divides the run's logits. Its second and third guesses are often right where its first is wrong."""
-
 
 class AdaptationPlan(ProbePlan):
     def __init__(self, base: Run, identity: RunIdentity, data: CachedClips, windows: pa.Table | None) -> None:
@@ -49,7 +46,8 @@ class AdaptationPlan(ProbePlan):
     def prepare(self, plans: Sequence[Self], budget: Budget) -> tuple[list[Model], Lesson]:
         models, lesson = super().prepare(plans, budget)
         known = np.eye(len(self.data.classes))[self.data.labels(self.data.train.clips)]
-        guessed = softmax(vectors(self._inherited, "logits") / SOFTENING, axis=1)
+        # Soft, since the run's second and third guesses are often right where its first is wrong.
+        guessed = softmax(vectors(self._inherited, "logits"), axis=1)
         return models, replace(lesson, targets=np.concatenate([known, guessed], dtype=np.float32))
 
     def record(self, learner: Learner) -> tuple[Run, dict[str, Any], list[str]]:

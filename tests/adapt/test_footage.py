@@ -1,5 +1,6 @@
 """Reading a table of pairs, and matching its cameras' clocks. The videos are only described."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,7 @@ def test_spans_come_to_show_the_same_moments(aligned, header, old, new, expected
     ("header", "old", "new", "message"),
     [
         ("offset", "0", "25", "share no moment"),
+        ("start_seconds,end_seconds,offset", "5,9,0", "4,8,1", "shifted one way and its offsets the other"),
         ("offset", "0", "soon", "row 3, column 'offset': found 'soon'"),
         ("offset_ms", "0", "500", "must be in seconds"),
         ("ofset", "0", "2", "is this 'offset'"),
@@ -78,8 +80,10 @@ def test_what_is_unclear_is_refused(aligned, header, old, new, message):
         aligned(header, old, new)
 
 
-def test_any_header_can_be_named_as_the_offset(aligned):
-    assert spans(aligned("Versatz", "0", "2", offset=["Versatz"])) == [(0, 18), (2, 20)]
+def test_any_header_can_be_named_as_the_offset_and_its_meaning_is_shown(aligned, caplog):
+    with caplog.at_level("INFO"):
+        assert spans(aligned("Versatz", "0", "2", offset=["Versatz"])) == [(0, 18), (2, 20)]
+    assert re.search(r"one moment: 0.00 s of .*old.mp4, 2.00 s of .*new.mp4", caplog.text)
 
 
 def test_an_activity_that_outlasts_the_training_clips_is_cut_into_even_windows(aligned):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -56,13 +57,15 @@ def search_with(run: Run, data: CachedClips, device: torch.device) -> Search:
     """That of `predict`, with its defaults. The model is loaded only if some recording is long."""
     labeller = cache(lambda: Labeller(Predictor.of(run), device, data.cache))
 
+    # Opening reads the whole video, which may hold many events.
+    @cache
+    def opened(name: str, view: str, fps: float | None) -> tuple[Path, Video, PredictSettings]:
+        path, settings = data.manifest.path(name), PredictSettings(view=view, video_fps=fps)
+        return path, open_source(path, labeller().card, settings, data.workspace), settings
+
     def search(row: dict) -> np.ndarray:
-        path, settings = (
-            data.manifest.path(row["video"]),
-            PredictSettings(view=row["view"], video_fps=row["outside_fps"]),
-        )
-        video = open_source(path, labeller().card, settings, data.workspace)
-        segments = labeller().label(path, video, settings, frames=range(row["start_frame"], row["end_frame"])).segments
+        source = opened(row["video"], row["view"], row["outside_fps"])
+        segments = labeller().label(*source, frames=range(row["start_frame"], row["end_frame"])).segments
         return np.array([row["start_seconds"], *(segment.start for segment in segments[1:]), row["end_seconds"]])
 
     return search

@@ -141,8 +141,8 @@ def _extract(clips: pa.Table, videos: Mapping[str, Video], data: CachedClips, co
         clips = clips.set_column(SCHEMA.get_field_index(name), SCHEMA.field(name), pa.repeat(value, len(clips)))
     # With the manifest's own rows, so that a camera's grey range is the one that `extract` would measure.
     extended = replace(manifest, table=pa.concat_tables([manifest.table, clips]))
-    settings = ExtractSettings(**data.sampling.given(), cache=str(data.cache.path), task=_TASK)
-    settings = settings.changed(view=distinct(clips["view"]))
+    settings = ExtractSettings(cache=str(data.cache.path), task=_TASK, view=tuple(distinct(clips["view"])))
+    settings = settings.changed(**data.sampling.given())
     extract_tokens(settings, data.workspace.root, compute, manifest=extended)
     return True
 

@@ -1,10 +1,12 @@
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import tmask_cache as tc
+from tmask_cache.adapt import cutting
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.scores import part_of
 
@@ -69,6 +71,16 @@ def test_a_long_recording_is_cut_at_its_activities_and_an_offset_moves_the_other
     truth = np.repeat(["left", "right", "blink"] * 2, [30, 30, 30, 24, 24, 10])
     given = np.repeat([row["label"] for row in front], [row["end_frame"] - row["start_frame"] for row in front])
     assert (given == truth).mean() > 0.7
+
+
+def test_long_events_within_a_video_keep_their_spans_and_open_it_once(world, base, monkeypatch):
+    opened = Mock(wraps=cutting.open_source)
+    monkeypatch.setattr(cutting, "open_source", opened)
+    rows = [f"{view}/s0.mp4,{view},{span}\n" for span in ("a,0,60", "b,70,148") for view in ("front", "turned")]
+    table = typed(world, "video,view,event,start_frame,end_frame\n" + "".join(rows))
+    windows = [row for row in windows_of(tc.adapt_run(base, table, compute=CPU)) if row["view"] == "turned"]
+    shown = [frame for row in windows for frame in range(row["start_frame"], row["end_frame"])]
+    assert shown == [*range(60), *range(70, 148)] and opened.call_count == 1
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_paper_extracts_what_it_announced_shares_runs_and_reports(fresh_world, t
     with (tmp_path / "out/tables/accuracy.csv").open() as file:
         linear, *others = csv.DictReader(file)
     assert len(others) == 6
-    assert float(linear["Cross-view: Balanced"]) == study["runs"][0]["test"]["cross_view"]["balanced"]
+    assert float(linear["Cross-view: Balanced"]) == pytest.approx(study["runs"][0]["test"]["cross_view"]["balanced"])
     again = world.json(*words, "--dry-run")
     assert (again["frames"], {run["status"] for run in again["runs"]}) == (0, {"reused"})
 

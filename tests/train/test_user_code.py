@@ -57,7 +57,9 @@ def test_code_that_writes_to_its_batch_or_draws_at_random_disturbs_no_other_run(
 def test_predict_applies_the_rule_as_evaluate_does(world):
     run = world.train(probe="tempo", mask="topk", mask_option="k=3")
     video = world.data / "front/s4.mp4"
-    predicted = tc.predict_video(run, video, overlay=world.root / "overlay.mp4", device="cpu")
+    predicted = tc.predict_video(
+        run, video, tc.PredictSettings(stride=4), overlay=world.root / "overlay.mp4", device="cpu"
+    )
     clip = next(row for row in run.predictions().to_pylist() if row["video"] == "front/s4.mp4")
     windows = [predicted.logits[predicted.spans[:, 0] == first][0] for first in (0, 8, 16)]
     np.testing.assert_allclose(np.mean(windows, 0), clip["logits"], atol=2e-3)

@@ -58,7 +58,7 @@ def test_predict_applies_the_rule_as_evaluate_does(world):
     run = world.train(probe="tempo", mask="topk", mask_option="k=3")
     video = world.data / "front/s4.mp4"
     predicted = tc.predict_video(
-        run, video, tc.PredictSettings(stride=4), overlay=world.root / "overlay.mp4", device="cpu"
+        run, video, tc.PredictSettings(stride=1), overlay=world.root / "overlay.mp4", device="cpu"
     )
     clip = next(row for row in run.predictions().to_pylist() if row["video"] == "front/s4.mp4")
     windows = [predicted.logits[predicted.spans[:, 0] == first][0] for first in (0, 8, 16)]

@@ -60,7 +60,7 @@ def test_more_probes_cost_no_more_reading(world, monkeypatch):
         "read",
         lambda self, array, rows, *rest: (counts.append(len(rows)), read(self, array, rows, *rest))[1],
     )
-    sweep(world, '[grid]\nprobe = "attn"\ntau = 0.1')
+    sweep(world, '[grid]\nprobe = "step"\ntau = 0.1')
     one = sum(counts)
     sweep(world, '[grid]\nprobe = ["attn", "step"]\ntau = [0.2, 0.3]')
     assert sum(counts) == 2 * one

@@ -1,24 +1,17 @@
 """A run's trained network, from its stored tensors and whatever frozen weights they were added to."""
 
-from collections.abc import Callable
-
 import torch
-from torch import Tensor, nn
 
-from tmask_cache.errors import UserError
 from tmask_cache.finetune.networks.base import Start
 from tmask_cache.finetune.networks.methods import method_named
 from tmask_cache.runs.record import Run
 from tmask_cache.system.hardware import native_precision
-from tmask_cache.train.loading import load_weights, require_model
+from tmask_cache.train.loading import Head, Weights, explaining_misfit, load_weights, outdated, require_model
 from tmask_cache.train.model import Model
 
 
 def load_network(
-    run: Run,
-    device: torch.device,
-    classifier: Callable[[dict[str, Tensor]], nn.Module] | None = None,
-    weights: dict[str, Tensor] | None = None,
+    run: Run, device: torch.device, classifier: Head | None = None, weights: Weights | None = None
 ) -> Model:
     """As `load_probe`."""
     from tmask_cache.finetune.networks.catalogue import restore_network  # It imports the model libraries.
@@ -27,14 +20,9 @@ def load_network(
     s, network, weights = run.identity, run.identity.network, load_weights(run) if weights is None else weights
     assert run.cache_identity and s.backbone
     if network["version"] != method_named(s.probe).version:
-        raise UserError(
-            f"The run {run.name} was trained with another version of {s.probe}. Its saved scores stay readable. "
-            "To use it on clips, train it again."
-        )
+        raise outdated(run)
     size = run.cache_identity["image_size"]
     start = Start(s.probe, s.backbone, "", network["weights"], network["weights_digest"], s.frames, size)
-    try:
+    with explaining_misfit(run):
         restored = restore_network(start, run.classes, weights, classifier(weights) if classifier else None)
-    except RuntimeError as error:
-        raise UserError(f"The weights of {run.name} do not fit {s.probe}: {error}\nTrain it again.") from error
     return Model(restored.to(device), seed=s.seed, precision=native_precision(s.precision, device))

@@ -1,6 +1,7 @@
 """A run's trained probe, from its folder alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,9 @@ from tmask_cache.system.tensors import load_tensors
 from tmask_cache.tmask.rules import Mask, rule_code
 from tmask_cache.train.model import Model
 
+Weights = dict[str, Tensor]
+Head = Callable[[Weights], nn.Module]
+
 
 def code_of(identity: RunIdentity) -> str | None:
     if identity.network or identity.kind == ZERO_SHOT:
@@ -32,7 +36,7 @@ def run_shape(run: Run) -> Shape:
     return Shape(steps, patches, dim, len(run.classes), run.token_rms or 1.0)
 
 
-def load_weights(run: Run) -> dict[str, Tensor]:
+def load_weights(run: Run) -> Weights:
     with run.reading(WEIGHTS) as path:
         return load_tensors(path, "pt")[0]
 
@@ -47,20 +51,29 @@ def require_model(run: Run) -> None:
         )
 
 
-def load_probe(
-    run: Run,
-    device: torch.device,
-    classifier: Callable[[dict[str, Tensor]], nn.Module] | None = None,
-    weights: dict[str, Tensor] | None = None,
-) -> Model:
+def outdated(run: Run) -> UserError:
+    mask = " or its mask" * (run.identity.mask != "none")
+    return UserError(
+        f"The run {run.name} was trained with another version of {run.identity.probe}{mask}. Its saved scores "
+        "stay readable. To use it on clips, train it again."
+    )
+
+
+@contextmanager
+def explaining_misfit(run: Run) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        probe = run.identity.probe
+        raise UserError(f"The weights of {run.name} do not fit {probe}: {error}\nTrain it again.") from error
+
+
+def load_probe(run: Run, device: torch.device, classifier: Head | None = None, weights: Weights | None = None) -> Model:
     """`classifier` builds another last layer than the probe's own, given the weights: by default the stored ones."""
     require_model(run)
     identity, weights = run.identity, load_weights(run) if weights is None else weights
     if run.code != code_of(identity) and ":" not in identity.probe + identity.mask:
-        raise UserError(
-            f"The run {run.name} was trained with another version of {identity.probe} or its mask. Its saved scores "
-            "stay readable. To use it on clips, train it again."
-        )
+        raise outdated(run)
     if run.code not in (None, code_of(identity)):
         log.info(f"The code of the probe or the mask has been edited since {run.name} was trained.")
     if identity.kind == ZERO_SHOT:
@@ -69,9 +82,7 @@ def load_probe(
         probe = build_probe(identity.probe, run_shape(run), identity.seed, identity.probe_option)
     if classifier:
         probe.classifier = classifier(weights)
-    try:
+    with explaining_misfit(run):
         probe.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UserError(f"The weights of {run.name} do not fit {identity.probe}: {error}\nTrain it again.") from error
     mask = Mask.of(identity.mask, identity.mask_option, run.tau)
     return Model(probe.to(device).eval(), mask, None, identity.seed, native_precision(identity.precision, device))

@@ -50,7 +50,7 @@ def test_it_gives_open_clips_logits_as_a_run_that_other_commands_take(fresh_worl
 
     assert world.json("evaluate", run.name, "--device", "cpu")["test"]["views"] == shown["test"]["views"]
     assert run.name in world.cli("list").stdout and world.cli("verify").exit_code == 0
-    world.train(probe="linear")
+    assert world.train(probe="linear").settings["keep_epoch"] == "last"
     (tmp_path / "mine.txt").write_text("someone {}\n")
     other = tc.score_zero_shot(tc.ZeroShotSettings(prompts=tmp_path / "mine.txt"), world.workspace, CPU)
     assert other.name != run.name

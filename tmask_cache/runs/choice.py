@@ -93,7 +93,8 @@ def epoch_to_keep(workspace: Workspace, validation_clips: int, training_data: st
     for record in workspace.runs.glob(f"*/{RECORD}"):
         with contextlib.suppress(UserError):
             run = read_run(record.parent)
-            if run.training_data == training_data and "keep_epoch" not in run.settings:
+            # Zero-shot runs and other models' outputs lack the setting in every release.
+            if run.kind == "probe" and run.training_data == training_data and "keep_epoch" not in run.settings:
                 log.info(
                     "The first release's runs on these clips kept their best epoch, so these do too, to be comparable. "
                     f"With {validation_clips} validation clips that is mostly luck. Prefer --keep-epoch last."

@@ -8,6 +8,8 @@ import tmask_cache as tc
 from tests import worlds
 from tests.backbones import tiny
 from tests.predict.test_job import film, predict
+from tmask_cache.backbones.forward import Forward
+from tmask_cache.predict.embedding import WINDOWS_AT_ONCE
 from tmask_cache.runs.predictions import vectors
 
 
@@ -23,7 +25,7 @@ def scored(run, name):
 
 
 @pytest.mark.parametrize(("sampling", "probe"), [("window", "step"), ("spread", "linear")])
-def test_a_video_backbone_encodes_each_window_whole(fresh_world, video_model, tmp_path, sampling, probe):
+def test_a_video_backbone_encodes_each_window_whole(fresh_world, video_model, tmp_path, monkeypatch, sampling, probe):
     world = fresh_world
     clip, long = film(world.data / "clip.mp4", 30), film(tmp_path / "long.mp4", 120)
     world.edit_manifest(lambda text: text + "clip.mp4,right,front,s9,test,,,e\n")
@@ -31,7 +33,10 @@ def test_a_video_backbone_encodes_each_window_whole(fresh_world, video_model, tm
     run = world.train(probe=probe, epochs=1)
     np.testing.assert_allclose(predict(run, clip).logits, [scored(run, "clip.mp4")], atol=1e-4)
 
+    batches, forward = [], Forward.__call__
+    monkeypatch.setattr(Forward, "__call__", lambda self, images: batches.append(len(images)) or forward(self, images))
     found = predict(run, long, overlay=tmp_path / "overlay.mp4")
+    assert set(batches) == {WINDOWS_AT_ONCE["cpu"]}, "a batch is not padded past what is ever given"
     assert (found.segments[0].start_frame, found.segments[-1].end_frame) == (0, 120)
     if sampling == "window":
         with av.open(long) as video:

@@ -41,6 +41,7 @@ def embed_windows(
     for some in _slices(len(places), WINDOWS_AT_ONCE[frames.device.type]):
         pixels = held[PIXELS][to_device(places[some], frames.device)]
         if frames.by_window:
+            frames.prepare(WINDOWS_AT_ONCE[frames.device.type] * places.shape[1])
             rows = frames.encode(pixels)
             steps = np.arange(len(rows["tokens"])).reshape(len(pixels), -1)
             ((_, embeddings, keep),) = _from_tokens(model, rows, steps, seeds[some], frames.device)

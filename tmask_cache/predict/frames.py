@@ -50,7 +50,7 @@ class Frames:
     def prepare(self, at_once: int) -> None:
         """Load the backbone now, for frames that will come so many at a time."""
         if not self._identity.is_pixels:
-            self.encoder.expect(1 if self.by_window else at_once)
+            self.encoder.expect(max(1, at_once // self._identity.tubelet))
 
     def encode(self, pixels: Tensor) -> Rows:
         return {name: torch.from_numpy(rows).to(self.device) for name, rows in self.encoder.start(pixels)().items()}

@@ -106,6 +106,20 @@ def test_calibration_draws_its_variants_and_the_report_has_both_runs(pixel_world
             assert "ST-Adapter" in {row[column] for row in csv.DictReader(file)}
 
 
+def test_calibration_augments_no_more_than_the_network_was(pixel_world):
+    few = tc.CalibrationSettings(epochs=1, rare_samples=2, common_samples=2)
+    # Too slight a gain to change a byte.
+    base = finetune(pixel_world, epochs=1, crop=1, brightness=1e-4)
+    tc.calibrate_run(base, few)
+    plain, varied = (load_file(base.folder / f"train_embeddings.{n}.safetensors")["embeddings"] for n in (0, 1))
+    torch.testing.assert_close(varied, plain)
+
+    base = finetune(pixel_world, epochs=1, crop=1, brightness=0)
+    assert tc.calibrate_run(base, few).identity.calibration["augment"] == 0
+    with pytest.raises(tc.UserError, match="plain copies"):
+        tc.calibrate_run(base, few.changed(augment=1))
+
+
 @pytest.mark.parametrize("windows", [2, 3])
 def test_predict_gives_a_clip_the_logits_of_evaluate_from_the_cache_or_the_video(pixel_world, windows, device):
     world, video = pixel_world, pixel_world.data / "front/s4.mp4"

@@ -1,8 +1,9 @@
 """From windows of a pixel cache to clips on the device, where their crops and brightness are drawn."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -27,6 +28,15 @@ class Augmentation:
     """The smallest side of a crop, as a share of the frame's."""
     brightness: float = BRIGHTNESS
     flip: bool = False
+
+    @classmethod
+    def of(cls, network: Mapping[str, Any], flip: bool) -> Self:
+        """As a run records it."""
+        return cls(network["crop"], network["brightness"], flip)
+
+    @property
+    def idle(self) -> bool:
+        return self.crop == 1 and not self.brightness and not self.flip
 
     def apply(self, clip: Tensor, seed: int) -> Tensor:
         """One draw for all of uint8 [frames, size, size, 3]. The result has the same shape and range."""

@@ -51,7 +51,7 @@ class NetworkPlan(CachePlan):
         # Pixels on the device save little here, so they leave room for a step that takes more than it says.
         budget.reserve(min(budget.on_device, 3 * pass_bytes(model, pace.clips_at_once, budget) // 2))
 
-        augmentation = Augmentation(settings["crop"], settings["brightness"], s.flip)
+        augmentation = Augmentation.of(settings, s.flip)
         training = PixelBatches(data.cache, data.train.clips, augmentation, device, budget)
         val = data.val.clips
         validation = PixelBatches(data.cache, val, augmentation, device, budget) if len(val) else None

@@ -45,15 +45,15 @@ def apply_models(
 ) -> list[Outputs]:
     """Outputs for at least one clip, of models that share their batches with `run`.
 
-    A variant of pixels is drawn now, and may be mirrored if `flip`. One of tokens is among the rows of `clips`.
+    A variant of pixels is drawn now, as in training, and may be mirrored if `flip`. One of tokens is in `clips`.
     """
-    needs = needs_of(models)
+    needs, s = needs_of(models), run.identity
     source: Source = (
-        PixelBatches(data.cache, clips, Augmentation(flip=flip), budget.device, None, run.identity.test_windows)
+        PixelBatches(data.cache, clips, Augmentation.of(s.network, flip), budget.device, None, s.test_windows)
         if data.cache.identity.is_pixels
         else clip_source(data.cache, clips, needs, DTYPES[models[0].precision], budget.device)
     )
-    at_once = run.identity.batch_size if needs.patches else _POOLED_AT_ONCE
+    at_once = s.batch_size if needs.patches else _POOLED_AT_ONCE
     pace = plan_pace(models, run_shape(run), at_once, replace(budget))
     with progress("Scoring", len(clips), "clips") as advance:
         outputs = infer(group_models(models), source, pace, variant=variant, advance=advance)

@@ -64,7 +64,8 @@ def calibrate_run(
     if start.plan and settings.augment is None and not plan.variants:
         data = start.plan.data
         command = f"{data.extract_command(data.train_views)} --part train --augment 1" + " --flip" * settings.flip
-        log.info(f"The augmented branch is off. It needs variants, as from `{command}`.")
+        source = "a network with --crop or --brightness" if start.identity.network else f"`{command}`"
+        log.info(f"The augmented branch is off. It needs variants, as from {source}.")
     calibrated = execute_one(plan, device, compute.memory_gb, tensorboard)
     if settings.mine_every and (calibrated.best_epoch or 0) < settings.mine_every:
         log.info(

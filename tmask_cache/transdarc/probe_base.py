@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from tmask_cache.data.clips import CachedClips
-from tmask_cache.errors import DamagedFile
+from tmask_cache.data.pixel_batches import Augmentation
+from tmask_cache.errors import DamagedFile, UserError
 from tmask_cache.runs.record import WEIGHTS, Run, read_run
 from tmask_cache.system.memory import Budget
 from tmask_cache.system.tensors import load_tensors, save_tensors
@@ -66,7 +67,13 @@ class ProbeBase:
 
     def variants(self, asked: int | None, flip: bool) -> int:
         if self.identity.network:  # Its variants are drawn as they are needed.
-            return 1 if asked is None else asked
+            idle = Augmentation.of(self.identity.network, flip).idle
+            if idle and asked:
+                raise UserError(
+                    f"{self.name} was trained with --crop 1 and --brightness 0, so its variants would be plain "
+                    "copies. Give --augment 0, or --flip."
+                )
+            return int(not idle) if asked is None else asked
         if asked:
             self.plan.data.augmented(asked, flip)
         return cached_variants(self.plan.data, flip) if asked is None else asked

@@ -13,6 +13,8 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 import tmask_cache as tc
 from tests import worlds
 from tests.export.clips import scored_clips
+from tests.finetune.networks.tiny import tiny_clip
+from tests.finetune.training import finetune
 from tmask_cache.probes.catalogue import BUILT_IN
 
 # Each other mask once, and no mask.
@@ -58,6 +60,15 @@ def test_onnx_runtime_gives_our_logits_for_any_number_of_clips(spread, tmp_path,
     assert (about["classes"], about["sampling"]["frames"], about["tau"]) == (run.classes, 4, run.tau)
     assert session.get_inputs()[0].shape == ["clips", 4, 56, 56, 3]
     assert not any(word in file.read_bytes() for word in (b"site-packages", b".py", str(spread.root).encode()))
+
+
+def test_a_network_whose_text_side_is_in_the_graph_gives_our_logits(fresh_world, tmp_path):
+    tiny_clip(tmp_path / "clip", worlds.SIZE, 14)
+    fresh_world.extract(backbone="pixels", sampling="spread")
+    run = finetune(fresh_world, method="vita-clip", backbone=tmp_path / "clip", epochs=1)
+    frames, logits = scored_clips(fresh_world, run)
+    session = onnxruntime.InferenceSession(tc.export_onnx(run, tmp_path / "m.onnx").file)
+    np.testing.assert_allclose(session.run(None, {"frames": frames})[0], logits, atol=3e-3)
 
 
 def test_a_graph_that_disagrees_is_not_written(spread, tmp_path, monkeypatch):

@@ -55,9 +55,9 @@ class TextTower(Frozen):
         stream = self.start
         if learned is not None:
             stream = stream + F.pad(learned, (0, 0, 1, stream.shape[1] - 1 - learned.shape[1]))
-        for block in self.blocks:
+        for number, block in enumerate(self.blocks, 1):
             stream = stream + block.attention(stream, causal=True)
-            if block is not self.blocks[-1]:
+            if number < len(self.blocks):  # By number, since tracing gives modules new identities.
                 stream = stream + block.mlp(block.norm2(stream))
         return stream.take_along_dim(self.ends[:, None, None], 1)[:, 0]
 

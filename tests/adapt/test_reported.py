@@ -13,3 +13,5 @@ def test_the_report_finds_a_base_that_kept_its_best_epoch(world, pairs):
         (row,) = (row for row in csv.DictReader(file) if row["Views"] == "Trained on: front")
     expected = base.test.trained_view.balanced, run.test.trained_view.balanced
     assert (float(row["Before"]), float(row["After"])) == pytest.approx(expected)
+    shown = world.cli("evaluate", run.name, "--device", "cpu").stdout
+    assert "turned (adapted)" in shown and "not the paper's protocol" in shown

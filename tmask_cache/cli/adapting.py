@@ -31,11 +31,4 @@ def adapt(
     adapted = tmask_cache.adapt_run(
         run, pairs, workspace, compute, root=root, columns=typed_columns(column), cache=cache, tensorboard=tensorboard
     )
-    outcome = run_outcome(adapted)
-
-    def text() -> None:
-        views = ", ".join(adapted.identity.adapted_view)
-        print(f"Adapted to unlabelled footage of {views}. This is not the paper's protocol.")
-        outcome.show()
-
-    return Outcome(outcome.result, text)
+    return run_outcome(adapted)

@@ -70,7 +70,10 @@ def run_outcome(run: "Run") -> Outcome:
         for part, left_out in run.left_out.items():
             if summary := left_out.summary():
                 print(f"Of the {part} clips: {summary}.")
-        show.results(run.test) if run.test else print("There are no extracted test clips to score.")
+        if run.test:
+            show.results(run.test, run.identity.adapted_view)
+        else:
+            print("There are no extracted test clips to score.")
         show.intervals(intervals)
         show.guessing(above)
         print(f"Run: {run.folder}")
@@ -90,7 +93,7 @@ def centred_outcome(run: "Run", results: "Results") -> Outcome:
 
     def text() -> None:
         print("Adapted to each view's unlabelled test clips. This is not the paper's protocol, and it is not saved.")
-        show.results(results)
+        show.results(results, run.identity.adapted_view)
         show.intervals(intervals)
 
     return Outcome({"centred_test": results, "intervals": intervals}, text)
@@ -212,7 +215,7 @@ def _evaluated(run: "Run", workspace: str | None, compute: Compute, how: dict[st
             above = _above_guessing(found.model_copy(update={"test": results}))
 
     def text() -> None:
-        show.results(results)
+        show.results(results, run.identity.adapted_view)
         show.intervals({scope: scores for scope, scores in intervals.items() if scope != "fused"})
         show.guessing(above)
 

@@ -9,6 +9,8 @@ from tmask_cache.errors import some
 from tmask_cache.system.command_line import command_line, in_workspace
 
 if TYPE_CHECKING:
+    from rich.console import Console
+
     from tmask_cache.runs.metrics import Scores
     from tmask_cache.runs.pooling import Headline
     from tmask_cache.runs.predictions import Results
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], names: int = 1) -> None:
     """The first `names` columns are text, the rest numbers."""
     from rich import box
-    from rich.console import Console
     from rich.table import Table
 
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -25,9 +26,21 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], names: int =
         drawn.add_column(header, justify="left" if number < names else "right", overflow="fold")
     for row in rows:
         drawn.add_row(*(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row))
+    _console().print(drawn)
+
+
+def fits(rows: Iterable[Sequence[str]]) -> bool:
+    """Whether `table` would fold none of these cells."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return sum(widths) + 3 * (len(widths) - 1) <= _console().width
+
+
+def _console() -> "Console":
+    from rich.console import Console
+
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else 200
-    console.print(drawn)
+    return console
 
 
 def next_step(command: str, **settings: object) -> None:
@@ -79,16 +92,14 @@ def guessing(above: Mapping[str, bool]) -> None:
         print(f"The balanced accuracy {' and '.join(weak)} is not above guessing (one-sided test at 5%).")
 
 
-def results(found: "Results") -> None:
+def results(found: "Results", adapted: Sequence[str] = ()) -> None:
     def row(name: str, scores: "Scores", masked: float | None = None) -> list[object]:
         shares = (percent(scores, metric) for metric in ("balanced", "top1", "top5"))
         return [name, scores.clips, *shares, "" if masked is None else f"{masked:.1%}"]
 
     trained = found.trained_view.views if found.trained_view else []
-    rows = [
-        row(view + " (trained)" * (view in trained), scores, scores.masked_fraction)
-        for view, scores in found.views.items()
-    ]
+    roles = dict.fromkeys(adapted, " (adapted)") | dict.fromkeys(trained, " (trained)")
+    rows = [row(view + roles.get(view, ""), scores, scores.masked_fraction) for view, scores in found.views.items()]
     if found.trained_view and len(trained) > 1:
         rows.append(row("trained views together", found.trained_view))
     if found.cross_view:
@@ -96,6 +107,8 @@ def results(found: "Results") -> None:
     table(["view", "clips", "balanced", "top-1", "top-5", "masked"], rows)
     if found.cross_view:
         print(f"The cross-view mean is over {', '.join(found.cross_view.views)}.")
+    if adapted:
+        print(f"Adapted to unlabelled footage of {', '.join(adapted)}. This is not the paper's protocol.")
     if found.skipped_views:
         print(f"Not extracted, so not scored: {', '.join(found.skipped_views)}.")
     for view, scores in found.views.items():

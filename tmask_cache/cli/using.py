@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
+from statistics import mode
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _KINDS = ("runs", "caches", "thresholds")
+_SCOPES = ("trained_view", "cross_view")
 
 
 def _names_in(*folders: str) -> Callable[[typer.Context], list[str]]:
@@ -46,16 +48,32 @@ def _show_stored(stored: Iterable["Stored"]) -> None:
     show.table(["kind", "name", "status", "", "size"], rows, names=4)
 
 
+def _show_runs(runs: list["ListedRun"]) -> None:
+    """Settings that do not fit beside the names go under them, so that a name stays whole and can be copied."""
+    varied, scored = list(runs[0].differing), ["validation", "trained view", "cross-view"]
+    settings = [{"status": run.status} | {name: run.differing.get(name, "") for name in varied} for run in runs]
+    scores = [
+        [show.percent(one) for one in (run.validation, *(getattr(run.test, s, None) for s in _SCOPES))] for run in runs
+    ]
+    headers = ["run", *settings[0], *scored]
+    rows = [[run.name, *own.values(), *cells] for run, own, cells in zip(runs, settings, scores, strict=True)]
+    if show.fits([headers, *rows]):
+        show.table(headers, rows, len(varied) + 2)
+        return
+    usual = {name: mode(own[name] for own in settings) for name in settings[0]}
+    rows = []
+    for run, own, cells in zip(runs, settings, scores, strict=True):
+        unusual = " ".join(f"{name}={value}" for name, value in own.items() if value not in (usual[name], "", "-"))
+        rows.append([f"{run.name}\n{unusual}".strip(), *cells])
+    show.table(["run", *scored], rows)
+    stated = " ".join(f"{name}={value}" for name, value in usual.items() if value not in ("", "-"))
+    print(f"Where a run has these settings and states no other value: {stated}.")
+
+
 def _runs_outcome(runs: list["ListedRun"], workspace: str | None) -> Outcome:
     def text() -> None:
-        varied = list(runs[0].differing) if runs else []
-        rows = (
-            [run.name, run.status, *(run.differing.get(name, "") for name in varied), show.percent(run.validation)]
-            + [show.percent(getattr(run.test, scope, None)) for scope in ("trained_view", "cross_view")]
-            for run in runs
-        )
         if runs:
-            show.table(["run", "status", *varied, "validation", "trained view", "cross-view"], rows, len(varied) + 2)
+            _show_runs(runs)
             print("Balanced accuracy. Choose among runs by validation: a choice by test scores flatters them.")
         else:
             print(f"{Workspace(workspace).root} holds no runs.")

@@ -161,6 +161,16 @@ def test_the_main_table_has_no_column_that_says_nothing_and_its_caption_has_the_
     assert "Cross-view: Top-5" in ten.table(accuracy_section, "accuracy")[0]
 
 
+def test_the_caption_says_once_what_setups_share_and_repeats_none_of_their_names(tmp_path):
+    made = Made(tmp_path)
+    for epochs in (3, 7):
+        made.run(epochs=epochs)
+    made.run(epochs=3, backbone="clip-vit-b16", encoding={"image_size": 112})
+    caption = made.blocks(accuracy_section)[0].caption
+    assert "16 frames, window sampling at 7.5 fps, split 0. dinov2-base: 224 px. clip-vit-b16: 112 px." in caption
+    assert "epochs" not in caption
+
+
 @pytest.mark.parametrize(("subjects", "best"), [(3, "75"), (60, "75.0")])
 def test_the_best_score_is_bold_with_as_many_decimals_as_its_interval_bears(tmp_path, subjects, best):
     made = Made(tmp_path, subjects=subjects)

@@ -7,6 +7,7 @@ import pytest
 
 import tmask_cache as tc
 from tests.report.made import Made, by_heading, column
+from tmask_cache.report.contents import _across_cameras
 from tmask_cache.report.render.document import Plot
 from tmask_cache.report.sections.accuracy import accuracy_section
 from tmask_cache.report.sections.adapted import adapted_section
@@ -81,6 +82,17 @@ def test_a_view_keeps_its_chapter_for_runs_that_the_matrix_lacks(tmp_path):
     ]
 
 
+def test_the_chapter_across_cameras_fuses_a_view_that_has_its_own_chapter_too(tmp_path):
+    made = Made(tmp_path, views=VIEWS)
+    made.store([row | {"event": f"{row['subject']} {row['start_frame']}"} for row in made.rows])
+    sweep_views(made)
+    made.run(train_view="b", probe="linear")
+    records = read_records(made.workspace)
+    ((matrices, told),) = records.across_cameras
+    sections = {section.title: section.blocks for section in _across_cameras(matrices, told, "").sections}
+    assert len(sections["Fused cameras"][0].rows) == 8
+
+
 def test_a_stray_run_on_one_fold_takes_no_fold_from_the_matrix(tmp_path):
     made = Made(tmp_path, views=VIEWS, splits=2)
     for split in (0, 1):
@@ -110,6 +122,14 @@ def test_the_few_shot_curve_rises_with_the_clips(tmp_path):
     ]
     assert np.array(plot.figure.axes[0].lines[0].get_data(), float).tolist() == [[1, 2, 10, 20], [25, 50, 75, 100]]
     assert column(made.table(accuracy_section, "accuracy"), "Method") == ["STEP"]
+
+
+def test_all_clips_and_as_many_shots_share_one_tick(tmp_path):
+    made = Made(tmp_path)
+    for shots in (1, 5, None):
+        made.run(shots=shots, record={"class_counts": [shots or 5] * 4})
+    plot, _ = made.blocks(shots_section)
+    assert [tick.get_text() for tick in plot.figure.axes[0].get_xticklabels()] == ["1", "all"]
 
 
 def test_a_few_shot_curve_does_not_join_points_that_were_tested_on_other_people(tmp_path):

@@ -74,9 +74,11 @@ def _across_cameras(found: list[Matrix], told: list[Experiment], prefix: str) ->
     if rows := [row for matrix in found for row in matrix.rows if row.experiment in told]:
         methods, pattern = [row.method for row in rows], f"train_view={described(rows[0].method.first)['train_view']}"
         more = suggested(told[0].workspace, "report", runs=pattern, out=told[0].workspace.root / "report-one-view")
-        sections["Fused cameras"] = fused_section(methods, told[0].manifest)
-        sections["Whole videos"] = untrimmed_section(methods, told[0].manifest)
-        sections["Training"] = curves_section(methods)
+        # Also of the views that have a chapter of their own, or they would seem to be missing here.
+        every = [row.method for matrix in found for row in matrix.rows]
+        sections["Fused cameras"] = fused_section(every, told[0].manifest)
+        sections["Whole videos"] = untrimmed_section(every, told[0].manifest)
+        sections["Training"] = curves_section(every)
         sections["How this was made"] = [
             f"For one row's classes, embeddings and masks, select its runs, as in {more}.",
             *provenance_section(methods),

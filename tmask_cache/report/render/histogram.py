@@ -30,6 +30,7 @@ def distance_histogram(threshold: Threshold) -> Figure:
         title=f"Token distances in {threshold.clips} training clips",
     )
     axes.margins(y=0.35)
-    axes.legend(loc="upper right", framealpha=0.9, edgecolor="none", fontsize="small")
+    side = "left" if threshold.tau > edges[-1] / 2 else "right"
+    axes.legend(loc=f"upper {side}", framealpha=0.9, edgecolor="none", fontsize="small")
     axes.spines[["top", "right"]].set_visible(False)
     return figure

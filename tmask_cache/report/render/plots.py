@@ -55,11 +55,11 @@ def house_style() -> Iterator[None]:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
-def label(name: str) -> str:
+def label(name: str, longest: int = _LONGEST_LABEL) -> str:
     """A user's name on one line, cut in the middle if long: names often differ only at their ends."""
     name = "".join(character if character.isprintable() else " " for character in name)
-    half = _LONGEST_LABEL // 2
-    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+    half = longest // 2
+    return name if len(name) <= longest else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def panels(count: int, columns: int, width: float, height: float, extra: float = 0) -> tuple[Figure, list[Axes]]:

@@ -66,19 +66,34 @@ def accuracy_section(experiment: Experiment) -> Iterator[Block]:
 
 
 def setups_note(methods: Sequence[Method]) -> str:
-    """For a caption: size, frames and epochs, once if all setups share them."""
+    """For a caption: the size, frames and epochs that all setups share, and those that a setup's name leaves out."""
+    found = {method: _setup_words(method) for method in methods if method.first.cache_identity}
+    first = next(iter(found.values()), {})
+    shared = {fact: text for fact, text in first.items() if all(other[fact] == text for other in found.values())}
+    said = ", ".join(shared.values()).replace(" frames, ", " frames of ", int("image_size" in shared))
+    unsaid = {
+        method: ", ".join(text for fact, text in words.items() if fact not in shared and fact not in method.facts)
+        for method, words in found.items()
+    }
+    names: dict[str, dict[str, None]] = {}
+    for backbone, same in grouped(unsaid, lambda method: method.facts["backbone"]).items():
+        alike = len({unsaid[method] for method in same}) == 1
+        for method in same:
+            names.setdefault(unsaid[method], {})[backbone if alike else method.setup] = None
+    sentences = [said, *(f"{' / '.join(setups)}: {text}" for text, setups in names.items() if text)]
+    return " ".join(f"{sentence}." for sentence in sentences if sentence)
 
-    def words(method: Method) -> str:
-        s, size = method.identity, (method.first.cache_identity or {}).get("image_size")
-        rate, splits = f" at {s.fps:g} fps" * (s.sampling == "window"), "s" * (len(by_split(method.runs)) > 1)
-        epochs = "no training" if s.kind == ZERO_SHOT else f"{s.epochs:,} epoch{'s' * (s.epochs > 1)}"
-        frames = f"{s.frames} frames of {size} px, {s.sampling} sampling{rate}"
-        return f"{frames}, {epochs}, split{splits} {splits_of(method.runs)}."
 
-    setups = {method.setup: words(method) for method in methods if method.first.cache_identity}
-    if len(set(setups.values())) == 1:
-        return setups.popitem()[1]
-    return " ".join(f"{setup}: {text}" for setup, text in setups.items())
+def _setup_words(method: Method) -> dict[str, str]:
+    """By the names that they have in `Method.facts`."""
+    s, size = method.identity, (method.first.cache_identity or {}).get("image_size")
+    return {
+        "frames": f"{s.frames} frames",
+        "image_size": f"{size} px",
+        "sampling": f"{s.sampling} sampling" + f" at {s.fps:g} fps" * (s.sampling == "window"),
+        "epochs": "no training" if s.kind == ZERO_SHOT else f"{s.epochs:,} epoch{'s' * (s.epochs > 1)}",
+        "splits": f"split{'s' * (len(by_split(method.runs)) > 1)} {splits_of(method.runs)}",
+    }
 
 
 def _classes(experiment: Experiment) -> int:

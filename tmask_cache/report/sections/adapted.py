@@ -6,6 +6,7 @@ from tmask_cache.errors import some
 from tmask_cache.report.experiment import Experiment, estimated
 from tmask_cache.report.methods import Method
 from tmask_cache.report.render.document import Block, Cell, Table
+from tmask_cache.report.sections.untrimmed import untrimmed_section
 from tmask_cache.runs.adaptation import base_of
 from tmask_cache.runs.pooling import Pool, caution
 from tmask_cache.runs.record import Run
@@ -20,7 +21,7 @@ def _base(experiment: Experiment, method: Method) -> list[Run]:
 
 def adapted_section(experiment: Experiment) -> Iterator[Block]:
     rows: list[list[Cell]] = []
-    alone, notes = [], set()
+    alone, scores = [], []
     for method in experiment.adapted:
         pools = Pool.aligned(method.runs, _base(experiment, method), experiment.outcomes)
         after, before = pools or (experiment.pool(method.runs), None)
@@ -34,16 +35,17 @@ def adapted_section(experiment: Experiment) -> Iterator[Block]:
                 earlier = estimated(before.accuracy(*how)) if before else None
                 gain = estimated((after - before).difference(*how)) if before else None
                 rows.append([method.title, f"{role}: {', '.join(views)}", earlier, estimated(score), gain])
-                notes.add(caution([score]))
+                scores.append(score)
     if rows:
         yield Table(
             "adapted",
             "Before and after adapting",
             "These runs saw unlabelled footage of the views that they were adapted to, so this is not the paper's "
             "protocol, and they are in no other table of scores. Balanced accuracy in percent, with any folds pooled "
-            f"and the 95% interval over people. {' '.join(sorted(notes))}",
+            f"and the 95% interval over people. {caution(scores)}",
             ["Method", "Views", "Before", "After", "Gain"],
             rows,
         )
+    yield from untrimmed_section(experiment.adapted, experiment.manifest, "adapted-untrimmed")
     if alone:
         yield f"The run that was adapted is removed or left out for {some(alone, separator=' / ')}."

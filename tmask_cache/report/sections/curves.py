@@ -15,6 +15,8 @@ from tmask_cache.report.render.plots import label, panels, symbols
 from tmask_cache.runs.record import CURVE
 
 _MOST_LINES = 10
+_LONGEST_SETUP = 40
+"""Letters of the legend under each panel."""
 _COLUMNS = {"train_loss": "Training loss", "val_loss": "Validation loss", "val_balanced": "Validation, balanced (%)"}
 
 
@@ -30,9 +32,13 @@ def curves_section(methods: Sequence[Method]) -> Iterator[Block]:
     if not columns:
         return
     several = len({method.setup for method in curves}) > 1
-    names = [label(method.name) + f"; {label(method.setup)}" * several for method in curves]
-    across = 1 if len(columns) == 1 else 2
-    figure, all_axes = panels(len(columns), 3, 3.3 if across > 1 else 6, 2.7, 0.19 * -(-len(names) // across) + 0.1)
+    names = [
+        label(method.name) + f"; {label(method.setup, _LONGEST_SETUP * len(columns))}" * several for method in curves
+    ]
+    across = 1 if len(columns) == 1 or several else 2
+    figure, all_axes = panels(
+        len(columns), 3, 3.3 if len(columns) > 1 else 6, 2.7, 0.19 * -(-len(names) // across) + 0.1
+    )
     colours = [colour for _, colour in symbols(len(curves))]
     for axes, name in zip(all_axes, columns, strict=True):
         for colour, runs in zip(colours, curves.values(), strict=True):

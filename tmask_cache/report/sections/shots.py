@@ -38,7 +38,9 @@ def shots_section(experiment: Experiment) -> Iterator[Block]:
         ]
         axes.legend(lines, [scope.name for scope in experiment.scopes], loc="best")
         axes.set(xscale="log", xlabel="Training clips of each class", ylabel="Balanced accuracy (%)", ylim=(0, 100))
-        axes.set_xticks(places, [str(method.identity.shots or "all") for method in methods])
+        # The last number of shots can be all that there are.
+        ticks = {place: str(method.identity.shots or "all") for place, method in zip(places, methods, strict=True)}
+        axes.set_xticks(list(ticks), list(ticks.values()))
         axes.xaxis.set_minor_locator(NullLocator())
         axes.set_title("\n".join(map(label, _title(methods[0]).split("; ", 1))))
     yield Plot("shots", "The few-shot curve", f"{caption} Bars are 95% intervals over people. {note}", figure)

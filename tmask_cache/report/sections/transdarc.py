@@ -17,8 +17,8 @@ from tmask_cache.transdarc.record import read_calibration, read_embedding_sample
 from tmask_cache.transdarc.settings import CalibrationSettings
 
 _AVERAGED = (
-    "In percent, with folds pooled, ± the standard deviation where there are several runs. Validation clips chose the "
-    "epoch, so their figures are optimistic."
+    "In percent, with folds pooled, ± the standard deviation where there are several runs. Where validation clips "
+    "chose the epoch, their figures are optimistic."
 )
 Bases = dict[Method, list[Run]]
 """The very runs that were calibrated. Empty for embeddings from a file, or where one of them is gone."""

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from tmask_cache.manifest.clips import Manifest
-from tmask_cache.report.experiment import average
+from tmask_cache.report.experiment import average, by_validation
 from tmask_cache.report.methods import Method
 from tmask_cache.report.render.document import Block, Cell, Plot, Table
 from tmask_cache.report.render.plots import MOST_NAMED, label, panels
@@ -21,7 +21,7 @@ _LEGEND_COLUMNS = 4
 _BACKGROUND = "#e4e4e4"
 
 
-def untrimmed_section(methods: Sequence[Method], manifest: Manifest) -> Iterator[Block]:
+def untrimmed_section(methods: Sequence[Method], manifest: Manifest, name: str = "untrimmed") -> Iterator[Block]:
     found = {run.name: one for method in methods for run in method.runs if (one := read_untrimmed(run))}
     if not found:
         return
@@ -39,22 +39,28 @@ def untrimmed_section(methods: Sequence[Method], manifest: Manifest) -> Iterator
         if (runs := [run for run in method.runs if run.name in found and view in found[run.name].views])
     ]
     caption = (
-        "In percent, on the annotated frames of the test videos, for the runs that `evaluate --untrimmed` has scored. "
+        "In percent, on the annotated frames of the test videos, for the runs that evaluate --untrimmed has scored. "
         "F1 counts segments that overlap a true one by 10, 25 and 50%. mAP is the mean over overlaps of 30 to 70%."
     )
     columns = ["Setup", "Method", "Trained on", "View", *HEADINGS.values(), "Runs"]
-    yield Table("untrimmed", "Whole videos", caption, columns, rows)
-    name, first = next(iter(found.items()))
+    yield Table(name, "Whole videos", caption, columns, rows)
+    best = next(run.name for method in by_validation(methods) for run in method.runs if run.name in found)
+    first = found[best]
     # Each view's longest video comes before any view's second.
     by_view = [sorted((v for v in first.videos if v.view == view), key=lambda v: -v.seconds) for view in first.views]
     shown = [videos[n] for n in range(_MOST_VIDEOS) for videos in by_view if n < len(videos)][:_MOST_VIDEOS]
-    caption = f"The longest test videos of {name}. White has no test annotation, or no prediction of a class."
-    yield Plot("untrimmed", "Truth above prediction", caption, _timelines(shown, first.background))
+    caption = (
+        f"The longest test videos of {best}, whose method validates best. White has no test annotation, or no "
+        "prediction of a class."
+    )
+    yield Plot(name, "Truth above prediction", caption, _timelines(shown, first.background))
 
 
 def _timelines(videos: Sequence[Compared], background: str | None) -> Figure:
     names = sorted({span.label for video in videos for span in (*video.truth, *video.predicted) if span.label})
-    palette = np.concatenate([colormaps[name](np.arange(20)) for name in ("tab20", "tab20b", "tab20c")])
+    # These maps hold shades of one hue side by side, so the hues are taken first.
+    shades = {"tab20": 2, "tab20b": 4, "tab20c": 4}
+    palette = np.concatenate([colormaps[name](np.arange(20).reshape(-1, n).T.ravel()) for name, n in shades.items()])
     colours = {name: _BACKGROUND if name == background else tuple(palette[n % 60]) for n, name in enumerate(names)}
     named = names if len(names) <= MOST_NAMED else []
     figure, all_axes = panels(len(videos), 1, 9.6, 1.05, 0.3 + 0.17 * -(-len(named) // _LEGEND_COLUMNS))

@@ -12,6 +12,7 @@ from tmask_cache.runs.current import Present
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.sweep.pipeline import Pipeline
 from tmask_cache.sweep.summary import Summaries
+from tmask_cache.train import scoring
 from tmask_cache.workspace import Workspace
 
 CPU = tc.Compute(device="cpu")
@@ -45,6 +46,32 @@ def test_views_take_turns_alone_and_left_out_even_where_one_lacks_a_class(world,
 
     two = tc.run_sweep("views", world.workspace, CPU, overrides=QUICK.changed(train_view=views[:2]))
     assert (trained_on(two), {run.status for run in two.runs}) == ([["cam0"], ["cam1"]], {"reused"})
+
+
+@pytest.mark.parametrize(
+    ("grid", "readings"),
+    [
+        ('probe = ["tempo", "flow"]\nshots = [1, 2]\nseed = [0, 1]', 1),
+        ('probe = ["tempo", "attn"]\ntrain_view = ["cam0", "cam1"]', 1),
+        ('probe = "attn"\nmask = ["tmask", "random"]\nseed = [0, 1]', 2),
+    ],
+    ids=["shots", "views with other classes", "draws of each seed"],
+)
+def test_runs_that_train_apart_score_on_one_reading_what_they_score_alone(world, monkeypatch, grid, readings):
+    on_views(world, 3)
+    apply, parts = scoring.apply_models, []
+    monkeypatch.setattr(
+        scoring, "apply_models", lambda *given: parts.append(given[3].table["part"][0].as_py()) or apply(*given)
+    )
+    (path := world.root / "pipeline.toml").write_text(f"[base]\nepochs = 3\nlr = 0.01\n[grid]\n{grid}")
+    views = {} if "train_view" in grid else {"train_view": "cam1"}
+    swept = tc.run_sweep(path, world.workspace, CPU, overrides=tc.ProbeSettings(precision="float32", **views))
+    assert parts.count("test") == readings
+    for run in map(tc.load_run, swept.runs):
+        together = vectors(run.predictions(), "logits")
+        tc.evaluate_run(run, compute=CPU)
+        np.testing.assert_allclose(vectors(tc.load_run(run.folder).predictions(), "logits"), together, atol=1e-4)
+    assert parts.count("test") == readings + len(swept.runs) >= 5
 
 
 def test_one_view_cannot_take_turns(world):

@@ -142,8 +142,7 @@ def test_a_sweep_scores_only_as_many_runs_at_once_as_it_can_hold(world, monkeypa
     data, cpu, together = CachedClips(Workspace(world.workspace), DataSettings()), torch.device("cpu"), []
     monkeypatch.setattr(scoring, "apply_models", lambda *given: together.append(len(given[1])) or apply_models(*given))
     # Four rows of 640 channels and 16 patches for each of 30 clips: 0.3 MB a run.
-    scored = scoring.score_runs(
-        runs, [load_probe(run, cpu) for run in runs], data, data.scored("test"), Budget(cpu, 1_500_000)
-    )
+    trained = [scoring.Trained(run, load_probe(run, cpu), data) for run in runs]
+    scored = scoring.score_runs(trained, data.scored("test"), Budget(cpu, 1_500_000))
     assert together == [1, 1, 2, 2]
     assert [run.validation_loss for run in scored] == pytest.approx([run.validation_loss for run in runs], abs=1e-5)

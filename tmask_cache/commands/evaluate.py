@@ -94,7 +94,7 @@ def scored_again(
     from tmask_cache.predict.model import load_model
     from tmask_cache.system.hardware import choose_device
     from tmask_cache.system.memory import Budget
-    from tmask_cache.train.scoring import apply_models, predictions_table, score_runs, tested_on
+    from tmask_cache.train.scoring import Trained, apply_models, predictions_table, score_runs, tested_on
 
     budget = Budget.measure(choose_device(compute.device), compute.memory_gb)
     model, data = load_model(found, budget.device), present.trained_on(found, cache, exclude_missing)
@@ -102,7 +102,7 @@ def scored_again(
     if not len(clips.clips):
         raise UserError(f"There are no extracted {part} clips to score. `tmask-cache info` shows what is missing.")
     if part == "test" and not views:
-        (found,) = score_runs([found], [model], data, clips, budget)
+        (found,) = score_runs([Trained(found, model, data)], clips, budget)
         if found.test is None:
             raise UserError(f"The run {found.name} gives logits that are not finite. It is now marked as diverged.")
         return found.test, lambda: part_of(found.predictions(COLUMNS), part)

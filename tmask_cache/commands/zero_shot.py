@@ -26,7 +26,7 @@ from tmask_cache.system.memory import Budget
 from tmask_cache.system.tensors import save_tensors
 from tmask_cache.train.cache_plan import unscored_run
 from tmask_cache.train.loading import load_probe
-from tmask_cache.train.scoring import score_runs
+from tmask_cache.train.scoring import Trained, score_runs
 from tmask_cache.workspace import Workspace
 
 _TEXTS_AT_ONCE = 256
@@ -64,7 +64,8 @@ def score_zero_shot(
     run = unscored_run(data, folder=folder, kind=ZERO_SHOT, settings=identity.recorded(), parameters=0).save(
         written=[WEIGHTS]
     )
-    return score_runs([run], [load_probe(run, device)], data, test, Budget.measure(device, compute.memory_gb))[0]
+    trained = Trained(run, load_probe(run, device), data)
+    return score_runs([trained], test, Budget.measure(device, compute.memory_gb))[0]
 
 
 def _text_side_of(cache: Identity) -> TextSide:

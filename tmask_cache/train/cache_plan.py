@@ -1,9 +1,9 @@
 """A model that is to be trained from a cache, whether of tokens or of pixels."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from tmask_cache.train.learner import Learner, Recipe
 from tmask_cache.train.loading import code_of
 from tmask_cache.train.model import Model
 from tmask_cache.train.plan import Plan
-from tmask_cache.train.scoring import score_runs, tested_on
+from tmask_cache.train.scoring import Trained, score_runs, tested_on
 
 
 class CachePlan(Plan):
@@ -50,8 +50,9 @@ class CachePlan(Plan):
         run = unscored_run(self.data, settings={}, tau=self.tau, code=self._code, parameters=count)
         return run, probe.state_dict(), []
 
-    def score(self, runs: Sequence[Run], budget: Budget) -> None:
-        score_runs(runs, [self.load(run, budget.device) for run in runs], self.data, self.test, budget)
+    def score(self, runs: Mapping[Self, Run], budget: Budget) -> None:
+        trained = [Trained(run, plan.load(run, budget.device), plan.data) for plan, run in runs.items()]
+        score_runs(trained, self.test, budget)
 
 
 def unscored_run(data: CachedClips, **fields: Any) -> Run:

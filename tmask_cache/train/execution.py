@@ -1,6 +1,7 @@
 """Carrying out plans: finished runs are reused, and the rest train in groups that share their batches."""
 
 import contextlib
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -21,6 +22,9 @@ from tmask_cache.train.plan import Plan
 from tmask_cache.train.tensorboard import live_boards, open_boards
 from tmask_cache.train.trainer import Trainer
 
+# Each run that waits to be scored keeps its lock, and so a file, open.
+_MOST_HELD = 64
+
 
 def execute(
     plans: Sequence[Plan],
@@ -33,19 +37,31 @@ def execute(
     """Any number of processes may execute the same plans at once. Each run is trained by whichever locks it first."""
     distinct = list({plan.folder: plan for plan in plans}.values())
     named = captions({plan.folder: plan.identity for plan in distinct})
-    begun, total = 0, sum(not plan.finished() for plan in distinct)
+    numbers, total = itertools.count(1), sum(not plan.finished() for plan in distinct)
+
+    def complete(pieces: list[list[Plan]]) -> None:
+        """Train those of the runs that no other process has, and then score them together."""
+        held: list[Plan] = []
+        with contextlib.ExitStack() as locks:
+            for group in (group for piece in pieces for group in _fitting(piece, Budget.measure(device, memory_gb))):
+                locked = [plan for plan in group if _lock(plan, locks) and not plan.finished()]
+                for plan in locked if len(distinct) > 1 else ():
+                    log.info(f"Run {next(numbers):,} of {total:,}: {named[plan.folder]}")
+                if untrained := [plan for plan in locked if not plan.trained()]:
+                    _train(untrained, Budget.measure(device, memory_gb), tensorboard)
+                for plan in locked:
+                    (plan.folder / CHECKPOINT).unlink(missing_ok=True)
+                held += locked
+            for group in _fitting(held, Budget.measure(device, memory_gb)):
+                if runs := {plan: run for plan in group if (run := read_run(plan.folder)).status == "done"}:
+                    group[0].score(runs, Budget.measure(device, memory_gb))
+
     for stage in ([plan for plan in distinct if not plan.base], [plan for plan in distinct if plan.base]):
         while pending := [plan for plan in possible(stage) if not plan.finished()]:
             pieces = share_out(pending, workers)
             # Workers start on different pieces, so that they do not split one between them.
-            for piece in pieces[worker:] + pieces[:worker]:
-                for group in _fitting(piece, Budget.measure(device, memory_gb)):
-                    with contextlib.ExitStack() as locks:
-                        if locked := [plan for plan in group if _lock(plan, locks) and not plan.finished()]:
-                            for number, plan in enumerate(locked if len(distinct) > 1 else (), begun + 1):
-                                log.info(f"Run {number:,} of {total:,}: {named[plan.folder]}")
-                            begun += len(locked)
-                            _complete(locked, device, memory_gb, tensorboard)
+            for alike in _sharing_tests(pieces[worker:] + pieces[:worker]):
+                complete(alike)
             if waiting := next((plan for plan in pending if not plan.finished()), None):
                 log.info(f"Waiting for another process, which is training {waiting.folder.name}.")
                 with FileLock(waiting.folder / LOCK):
@@ -87,6 +103,18 @@ def share_out(plans: Sequence[Plan], workers: int) -> list[list[Plan]]:
     return sorted(pieces, key=lambda piece: not piece[0].heavy)
 
 
+def _sharing_tests(pieces: list[list[Plan]]) -> list[list[list[Plan]]]:
+    """Pieces that can be scored on one reading of the test clips, which may take longer than their training."""
+    alike: dict[Hashable, list[list[list[Plan]]]] = {}
+    for piece in pieces:
+        keys = {plan.score_key for plan in piece}
+        lots = alike.setdefault(keys.pop() if len(keys) == 1 else piece[0].batch_key, [[]])
+        if sum(map(len, lots[-1])) >= _MOST_HELD:
+            lots.append([])
+        lots[-1].append(piece)
+    return [lot for lots in alike.values() for lot in lots]
+
+
 def _fitting(plans: list[Plan], budget: Budget) -> Iterator[list[Plan]]:
     """Cut a group where its models would take more than a third of the memory."""
     group: list[Plan] = []
@@ -108,15 +136,6 @@ def _lock(plan: Plan, locks: contextlib.ExitStack) -> bool:
         return False
     clear_partials(plan.folder)
     return True
-
-
-def _complete(plans: list[Plan], device: torch.device, memory_gb: float | None, tensorboard: bool) -> None:
-    if untrained := [plan for plan in plans if not plan.trained()]:
-        _train(untrained, Budget.measure(device, memory_gb), tensorboard)
-    for plan in plans:
-        (plan.folder / CHECKPOINT).unlink(missing_ok=True)
-    if runs := [run for plan in plans if (run := read_run(plan.folder)).status == "done"]:
-        plans[0].score(runs, Budget.measure(device, memory_gb))
 
 
 def _train(plans: list[Plan], budget: Budget, tensorboard: bool) -> None:

@@ -1,7 +1,7 @@
 """Models, and groups of them that take a batch together. The trainer knows no more of a model than this."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -199,8 +199,10 @@ def stack_in_place(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def group_models(models: Sequence[Model], scratch: bool = False) -> list[Group]:
-    stacks: dict[type, list[Model]] = defaultdict(list)
+    stacks: dict[Hashable, list[Model]] = defaultdict(list)
     for model in models:
         if model.stackable:
-            stacks[type(model.probe)].append(model)
+            # Probes that were trained on different clips may differ in their classes, and in the tokens' unit.
+            probe = model.probe
+            stacks[type(probe), probe.classifier.out_features, getattr(probe, "token_rms", None)].append(model)
     return [*map(Stack, stacks.values()), *(Single(model, scratch) for model in models if not model.stackable)]

@@ -1,7 +1,7 @@
 """A run that is to be made, whatever its model. `execution` carries it out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +26,11 @@ class Plan(ABC):
     """Whether computing so outweighs reading that sharing batches gains little."""
     base: "Plan | None" = None
     """A run that must be finished first."""
+
+    @property
+    def score_key(self) -> Hashable:
+        """Equal for runs that can share their test batches, whatever they were trained on."""
+        return self.batch_key
 
     def trained(self) -> Run | None:
         """A run whose record is damaged is of no use, so it is trained again."""
@@ -55,5 +60,5 @@ class Plan(ABC):
         """The run without its scores, the weights to store, and the names of any files that were written for it."""
 
     @abstractmethod
-    def score(self, runs: Sequence[Run], budget: Budget) -> None:
-        """Score and save trained runs that have this one's `batch_key`."""
+    def score(self, runs: Mapping[Self, Run], budget: Budget) -> None:
+        """Score and save the trained runs of plans that share this one's `batch_key` or `score_key`."""

@@ -1,6 +1,6 @@
 """A probe that is to be trained from a cache."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -20,7 +20,7 @@ from tmask_cache.runs.thresholds import Threshold
 from tmask_cache.system.files import digest
 from tmask_cache.system.hardware import DTYPES
 from tmask_cache.system.memory import Budget
-from tmask_cache.tmask.rules import Mask
+from tmask_cache.tmask.rules import Mask, supplied
 from tmask_cache.train.cache_plan import CachePlan
 from tmask_cache.train.learner import Learner
 from tmask_cache.train.loading import load_probe
@@ -47,6 +47,14 @@ class ProbePlan(CachePlan):
         self.heavy = kind.attends_between_tokens
         schedule = s.seed, s.epochs, s.batch_size, s.precision
         self.batch_key = data.settings, s.shots, *schedule, s.augment, s.flip, s.test_view, kind.reads_patches
+
+    @property
+    def score_key(self) -> Hashable:
+        """A batch has the random draws of one seed. Users' code may draw, and of the built-in code only a mask does."""
+        s, kind = self.identity, probe_class(self.identity.probe)
+        if ":" in s.probe + s.mask or "seeds" in supplied(s.mask, s.mask_option):
+            return self.batch_key
+        return self.data.cache.path, self.data.sampling, self.test.digest, s.precision, kind.reads_patches
 
     def load(self, run: Run, device: torch.device) -> Model:
         return load_probe(run, device)

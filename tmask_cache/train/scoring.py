@@ -1,7 +1,9 @@
 """Trained probes on a cache's clips, as the tables of predictions that `runs.scores` takes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +30,12 @@ from tmask_cache.train.model import Model, group_models, needs_of
 # Between devices and precisions, a run's logits differ by far less than this share of their size.
 _MOST_DRIFT = 0.1
 _POOLED_AT_ONCE = 1024
+
+
+class Trained(NamedTuple):
+    run: Run
+    model: Model
+    data: CachedClips
 
 
 def tested_on(data: CachedClips, clips: PartClips) -> Tested:
@@ -70,25 +78,33 @@ def predictions_table(clips: ClipSet, outputs: Outputs) -> pa.Table:
     return pa.table({name: clips.table[name] for name in CLIP_COLUMNS} | added)
 
 
-def score_runs(
-    runs: Sequence[Run], models: Sequence[Model], data: CachedClips, test: PartClips, budget: Budget
-) -> list[Run]:
-    """Score and save runs that share their batches."""
-    parts = [clips for clips in (data.val.clips, test.clips) if len(clips)]
-    shape = run_shape(runs[0])
-    width = max(getattr(model.probe.classifier, "in_features", shape.dim) for model in models) + shape.patches
+def score_runs(trained: Sequence[Trained], test: PartClips, budget: Budget) -> list[Run]:
+    """Score and save runs of one cache. The test clips are read once, and so is each set of validation clips."""
+    shape, clips = run_shape(trained[0].run), sum(len(data.val.clips) + len(test.clips) for *_, data in trained)
+    width = max(getattr(model.probe.classifier, "in_features", shape.dim) for _, model, _ in trained) + shape.patches
     # Each run holds float32 rows for a clip's three windows, and their mean.
-    if (half := len(runs) // 2) and 4 * 4 * width * len(runs) * sum(map(len, parts)) > budget.host // 2:
-        halves = slice(half), slice(half, None)
-        return [run for some in halves for run in score_runs(runs[some], models[some], data, test, budget)]
-    found = [apply_models(runs[0], models, data, clips, budget) for clips in parts]
+    if (half := len(trained) // 2) and 4 * 4 * width * clips > budget.host // 2:
+        return score_runs(trained[:half], test, budget) + score_runs(trained[half:], test, budget)
+    found: dict[Model, list[tuple[ClipSet, Outputs]]] = defaultdict(list)
+
+    def apply(some: Sequence[Trained], clips: ClipSet) -> None:
+        models = [one.model for one in some]
+        for model, outputs in zip(models, apply_models(some[0].run, models, some[0].data, clips, budget), strict=True):
+            found[model].append((clips, outputs))
+
+    for data in dict.fromkeys(one.data.whole for one in trained):
+        if len(data.val.clips):
+            apply([one for one in trained if one.data.whole is data], data.val.clips)
+    if len(test.clips):
+        apply(trained, test.clips)
     scored = []
-    for run, model, *outputs in zip(runs, models, *found, strict=True):
-        predictions = pa.concat_tables(map(predictions_table, parts, outputs)) if parts else None
+    for run, model, data in trained:
+        parts = found.pop(model, [])
+        predictions = pa.concat_tables(predictions_table(*part) for part in parts) if parts else None
         masked = None
         if model.mask and len(test.clips):
             in_view = {view: pc.equal(test.clips.table["view"], view).to_numpy() for view in test.left_out}
-            masked = {view: outputs[-1].masked[clips].mean(0) for view, clips in in_view.items() if clips.any()}
+            masked = {view: parts[-1][1].masked[rows].mean(0) for view, rows in in_view.items() if rows.any()}
         if predictions and (WEIGHTS not in run.checksums or run.code != code_of(run.identity)):
             _refuse_drift(run, predictions, test)
         scored.append(record_scores(run, tested_on(data, test), predictions, masked))

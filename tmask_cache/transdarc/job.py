@@ -88,7 +88,7 @@ def _scored_base(
     plan.folder = run.folder
     if run.code != code_of(run.identity):
         # The training clips will be embedded by today's code, so the scored ones must be too.
-        plan.score([run], Budget.measure(device, memory_gb))
+        plan.score({plan: run}, Budget.measure(device, memory_gb))
     if execute([plan], device, memory_gb)[0].status == "diverged":
         raise UserError(f"The run {run.name} gives logits that are not finite. It is now marked as diverged.")
     return plan

@@ -1,6 +1,6 @@
 """One calibration of a base's embeddings, as a plan for the trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -125,9 +125,9 @@ class CalibrationPlan(Plan):
         run = self._start.run.model_copy(update={"parameters": parameters})
         return run, base | head.state_dict(), [CALIBRATION, EMBEDDING_SAMPLE]
 
-    def score(self, runs: Sequence[Run], budget: Budget) -> None:
+    def score(self, runs: Mapping[Self, Run], budget: Budget) -> None:
         """The base has embedded the validation and test clips already, so only the head runs."""
-        (run,), predictions = runs, self._start.scored()
+        run, predictions = runs[self], self._start.scored()
         if predictions:
             model = Model(HeadProbe(stored_classifier(run, load_weights(run))).to(budget.device))
             logits = vector_column(model.logits(torch.tensor(vectors(predictions, "embedding"))).numpy())

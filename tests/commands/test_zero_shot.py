@@ -90,7 +90,9 @@ def test_it_gives_transformers_logits_with_several_prompts_for_a_class(fresh_wor
     np.testing.assert_allclose(found, model.logit_scale.exp() * F.normalize(videos) @ texts.T, atol=2e-3)
 
 
-def test_a_backbone_without_text_is_refused(world):
+def test_a_backbone_without_text_is_refused_as_such_at_any_layer(fresh_world, tmp_path):
+    world = fresh_world
+    extract(world, worlds.tiny_backbone(tmp_path / "deeper", blocks=2), layer=1)
     result = world.cli("zero-shot")
     assert result.exit_code == 1 and "has no text side" in result.stderr and "clip-vit-b16" in result.stderr
     assert not list(world.workspace.glob("runs/*"))

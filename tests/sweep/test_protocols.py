@@ -154,8 +154,9 @@ def test_every_command_takes_all_splits(fresh_world):
     trained = world.json(*linear, *everywhere)
     assert [run["settings"]["split"] for run in trained["runs"]] == [0, 1, 2] and trained["runs"][1]["run"] == alone
     assert trained["methods"][0]["intervals"]["trained_view"]["top1"]["people"] == 6
-    scored = world.json("evaluate", alone, *everywhere, *on_cpu)["splits"]
-    assert [one["test"] for one in scored] == [run["test"] for run in trained["runs"]]
+    scored = world.json("evaluate", alone, *everywhere, *on_cpu)
+    assert [one["test"] for one in scored["splits"]] == [run["test"] for run in trained["runs"]]
+    assert scored["intervals"] == trained["methods"][0]["intervals"]
     quick = ["--epochs", 1, "--rare-samples", 2, "--common-samples", 2]
     calibrated = world.json("calibrate", alone, *everywhere, *quick, *on_cpu)["runs"]
     assert [(run["settings"]["probe"], run["settings"]["split"]) for run in calibrated] == [

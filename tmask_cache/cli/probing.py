@@ -1,5 +1,6 @@
 """`fit-threshold`, `train-probe`, `calibrate` and `evaluate`."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -196,7 +197,23 @@ def evaluate(
 
     if split is None:
         return of_run(tmask_cache.load_run(run, workspace))
-    return in_turn({number: of_run(one) for number, one in counterparts(run, workspace).items()})
+    runs = counterparts(run, workspace)
+    outcome = in_turn({number: of_run(one) for number, one in runs.items()})
+    as_saved = part == "test" and not (view or exclude_missing or centre or untrimmed)
+    return _with_folds_pooled(outcome, runs.values()) if as_saved else outcome
+
+
+def _with_folds_pooled(outcome: Outcome, runs: Iterable["Run"]) -> Outcome:
+    from tmask_cache.runs.pooling import run_intervals
+
+    intervals = run_intervals([tmask_cache.load_run(run.folder) for run in runs])
+
+    def text() -> None:
+        outcome.show()
+        print("\nAll splits, pooled")
+        show.intervals(intervals)
+
+    return Outcome(outcome.result | {"intervals": intervals}, text)
 
 
 def _evaluated(run: "Run", workspace: str | None, compute: Compute, how: dict[str, Any], fuse: bool) -> Outcome:

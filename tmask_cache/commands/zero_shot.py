@@ -69,17 +69,17 @@ def score_zero_shot(
 
 
 def _text_side_of(cache: Identity) -> TextSide:
-    if cache.early_block:
-        command = command_line("extract", backbone=cache.backbone, image_size=cache.image_size)
-        raise UserError(
-            f"The cache {cache.name} holds layer {cache.early_block}, and text can be compared with the last layer "
-            f"alone. Leave out --layer, after running `{command}` if need be."
-        )
     backbone = load_backbone(cache.backbone, cache.image_size)
     if (side := text_side(backbone)) is None:
         raise UserError(
             f"{cache.backbone} has no text side that matches its CLS tokens. Run "
             f"`{command_line('extract', backbone='clip-vit-b16')}`, and give --backbone clip-vit-b16."
+        )
+    if cache.early_block:
+        command = command_line("extract", backbone=cache.backbone, image_size=cache.image_size)
+        raise UserError(
+            f"The cache {cache.name} holds layer {cache.early_block}, and text can be compared with the last layer "
+            f"alone. Leave out --layer, after running `{command}` if need be."
         )
     if backbone.weights != cache.weights:
         raise UserError(f"{cache.backbone} no longer has the weights that {cache.name} was made with. Extract again.")

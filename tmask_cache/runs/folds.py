@@ -23,8 +23,7 @@ def in_every_split(run: Run, workspace: Workspace) -> list[Run]:
     found = {other.identity.split: other for other in (*sorted(alike, key=precedence), run)}
     _, splits = present.manifest.resolve_all(run.identity.task, "all")
     if lacking := [split for split in splits if split not in found]:
-        raise UserError(
-            f"There is no run with the settings of {run.name} in split {some(lacking)}. "
-            "Repeat the command that made it, with --split all."
-        )
+        remedy = "Repeat the command that made it, with --split all."
+        remedy = "Adapt each split's run, with pairs that lack its test people." if run.kind == "adapted" else remedy
+        raise UserError(f"There is no run with the settings of {run.name} in split {some(lacking)}. {remedy}")
     return [found[split] for split in splits]

@@ -58,12 +58,14 @@ def test_list_runs_shows_what_differs_and_sorts(world):
 
 
 def test_list_runs_keeps_names_whole_on_a_narrow_screen(world, monkeypatch):
-    runs = [world.train(probe="linear", epochs=1, seed=seed) for seed in (0, 1)]
+    runs = [world.train(probe="linear", epochs=1, seed=seed, shots=2) for seed in (0, 1)]
     runs.append(world.train(probe="self-attn", epochs=2, train_queries=4))
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("COLUMNS", "80")
     words = world.cli("list", "runs").stdout.split()
-    assert {*(run.name for run in runs), "seed=1", "train_queries=4"} <= set(words) and words.count("epochs=1") == 1
+    assert {*(run.name for run in runs), "seed=1", "train_queries=4", "shots=-"} <= set(words) and words.count(
+        "epochs=1"
+    ) == 1
 
 
 @pytest.mark.parametrize("words", [["run"], ["--sort", "settings"], ["runs", "--sort", "size"]])

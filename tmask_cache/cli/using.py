@@ -63,11 +63,11 @@ def _show_runs(runs: list["ListedRun"]) -> None:
     usual = {name: mode(own[name] for own in settings) for name in settings[0]}
     rows = []
     for run, own, cells in zip(runs, settings, scores, strict=True):
-        unusual = " ".join(f"{name}={value}" for name, value in own.items() if value not in (usual[name], "", "-"))
+        unusual = " ".join(f"{name}={value}" for name, value in own.items() if value not in (usual[name], ""))
         rows.append([f"{run.name}\n{unusual}".strip(), *cells])
     show.table(["run", *scored], rows)
     stated = " ".join(f"{name}={value}" for name, value in usual.items() if value not in ("", "-"))
-    print(f"Where a run has these settings and states no other value: {stated}.")
+    print(f"Where a run states no other value: {stated}.")
 
 
 def _runs_outcome(runs: list["ListedRun"], workspace: str | None) -> Outcome:

@@ -30,7 +30,7 @@ def distance_histogram(threshold: Threshold) -> Figure:
         title=f"Token distances in {threshold.clips} training clips",
     )
     axes.margins(y=0.35)
-    side = "left" if threshold.tau > edges[-1] / 2 else "right"
-    axes.legend(loc=f"upper {side}", framealpha=0.9, edgecolor="none", fontsize="small")
+    lines_right = threshold.tau > edges[-1] / 2
+    axes.legend(loc="upper left" if lines_right else "upper right", framealpha=0.9, edgecolor="none", fontsize="small")
     axes.spines[["top", "right"]].set_visible(False)
     return figure

@@ -23,7 +23,7 @@ def test_every_benchmark_runs_and_leaves_nothing_behind(tmp_path, device):
     assert all(row["speed_up"] == row["ours"] / row["baseline"] for row in compared.values())
     assert {"pixel batches, held in memory", "st-adapter on dinov2-small, whole steps"} <= set(compared)
     searches = [row["work"].split()[-1] for row in found["rows"] if row["unit"] == "% of encoding"]
-    assert searches == ["tempo", "flow", "step"]
+    assert searches == 2 * ["tempo", "flow", "step"]
     assert len(found["ceilings"]) >= 3
     assert not list(world.workspace.iterdir())
 

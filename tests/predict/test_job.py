@@ -15,8 +15,10 @@ from PIL import Image
 
 import tmask_cache as tc
 from tests import worlds
+from tmask_cache.cache.quantise import dequantise
 from tmask_cache.extract.encoder import Encoder
 from tmask_cache.extract.feed import Feed
+from tmask_cache.extract.sources import identify
 from tmask_cache.manifest.store import load_manifest, save_manifest
 from tmask_cache.predict import embedding, labeller
 from tmask_cache.predict.frames import FRAMES_AT_ONCE
@@ -308,24 +310,49 @@ def test_a_search_does_not_reward_looking_like_the_validation_clips(world, probe
     card = predictor.card
     typical, dim = torch.tensor(card.typical_embedding), card.backbone.dim
     stranger, backwards = torch.cat([-typical[:dim], typical[dim:]]), torch.cat([typical[:dim], -typical[dim:]])
-    found = Likeness(card, predictor.model(device), device).of(torch.stack([stranger, backwards]), {}, np.empty(0))
+    found = Likeness(card, predictor.model(device), device).of_embeddings(torch.stack([stranger, backwards]))
     np.testing.assert_allclose(found, [1, -1], atol=1e-5)
 
 
-def test_step_searches_by_its_clips_mean_motion_and_with_some_of_its_queries(world, device, monkeypatch):
-    run, video = world.train(epochs=1, probe="step"), world.data / "front" / "s4.mp4"
+@pytest.mark.parametrize("probe", ["step", "tempo"])
+def test_a_tile_is_measured_by_its_whole_motion_against_that_of_whole_training_clips(world, probe, device, monkeypatch):
+    monkeypatch.setitem(FRAMES_AT_ONCE, device, 3)
+    run, path = world.train(epochs=1, probe=probe), world.data / "front" / "s4.mp4"
     data = Present(Workspace(run.folder.parents[1])).trained_on(run)
-    clips, size = data.train.clips, data.train.clips.pools.window
-    windows = [data.cache.tokens_in(clips.rows[0, start : start + size]) for start in clips.pools.test_windows().flat]
-    motion = describe_motion(torch.from_numpy(np.stack(windows)))
-    typical = torch.tensor(np.frombuffer(bytes.fromhex(Card.of(run).typical_motion), np.int8)).float()
-    mean = scaled_motion(motion / run.token_rms, motion_widths(size)).mean(0)
-    assert torch.cosine_similarity(typical, mean, dim=0) > 0.98
 
+    def motion(tokens):
+        four = torch.as_tensor(tokens).cpu()[np.linspace(0, len(tokens) - 1, 4).round().astype(int)]
+        return scaled_motion(describe_motion(four[None]) / run.token_rms, motion_widths(4))[0]
+
+    rows = np.split(data.train.clips.rows[0], data.train.clips.pools.firsts[1:])
+    mean = torch.stack([motion(data.cache.tokens_in(clip)) for clip in rows]).mean(0)
+    one, video = labeller.Labeller(Predictor.of(run), torch.device(device)), identify(path.name, path)
+    found = one.label(path, video, tc.PredictSettings())
+    slides = found.slides
+    read = one.frames.read(path, video, slides.pool)
+    tokens = torch.cat([dequantise(rows["tokens"], rows["scale"]) for _, rows in read])
+    tiles = [tokens[slides.starts[w[0]] : slides.ends[w[-1]]] for w in slides.tiles.windows.reshape(-1, 3)]
+    expected = torch.cosine_similarity(torch.stack([motion(tile) for tile in tiles]), mean[None])
+    assert max(map(len, tiles)) > 4 + 3
+    np.testing.assert_allclose(found.probed.likeness[-1].ravel(), expected, atol=0.02)
+
+
+def test_step_searches_with_some_of_its_queries(world, device, monkeypatch):
+    run, video = world.train(epochs=1, probe="step"), world.data / "front" / "s4.mp4"
     exact, slid = predict(run, video, device), predict(run, video, device, stride=2)
     monkeypatch.setattr(embedding, "_FEWEST_QUERIES", 16)
     rough = predict(run, video, device)
     assert 0 < np.abs(rough.logits - exact.logits).max() < np.ptp(exact.logits) / 2
     np.testing.assert_array_equal(predict(run, video, device, stride=2).logits, slid.logits)
-    edit_run(run, typical_motion="")
-    assert np.abs(predict(run, video, device).probabilities.values - rough.probabilities.values).max() > 1e-4
+
+
+@pytest.mark.parametrize("probe", ["step", "tempo"])
+def test_a_run_of_an_earlier_release_searches_alike_until_its_cache_is_gone(world, probe, caplog):
+    run, video = world.train(epochs=1, probe=probe), world.data / "front" / "s4.mp4"
+    expected = predict(run, video).probabilities.values
+    edit_run(run, typical_motion="", clip_range=None)
+    np.testing.assert_array_equal(predict(run, video).probabilities.values, expected)
+    world.without_caches()
+    with caplog.at_level("INFO", "tmask_cache"):
+        assert np.abs(predict(run, video).probabilities.values - expected).max() > 1e-4
+    assert "The search is less accurate" in caplog.text

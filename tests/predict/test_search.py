@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -10,10 +11,12 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from tmask_cache import PredictSettings
+from tmask_cache.manifest.clips import SCHEMA
+from tmask_cache.manifest.sampling import sample_clips
 from tmask_cache.predict.confidence import fit_temperature
 from tmask_cache.predict.search import tile_chances
 from tmask_cache.predict.segments import Probabilities, find_segments, over_time
-from tmask_cache.predict.windows import edge_seconds, plan_windows
+from tmask_cache.predict.windows import Cost, edge_seconds, plan_windows
 from tmask_cache.probes.motion import describe_motion, describe_overlapping
 from tmask_cache.settings import Sampling
 
@@ -46,23 +49,23 @@ def test_a_tiles_chance_is_its_share_of_all_tilings(cells, lengths, seed):
     np.testing.assert_allclose(tile_chances(np.array(lengths), scores), expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("sparse", [0, 1, 2])
+@pytest.mark.parametrize("cost", Cost)
 @pytest.mark.parametrize("clip_range", [None, (1.4, 3.1)])
-def test_the_search_finds_actions_that_only_a_fitting_window_recognises(sparse, clip_range):
+def test_the_search_finds_actions_that_only_a_fitting_window_recognises(cost, clip_range):
     random = np.random.default_rng(0)
     edges = np.cumsum([0, *random.integers(45, 90, 30)])
     labels = np.cumsum(random.integers(1, 5, 30)) % 5
 
     def frames_right(**settings):
         asked = PredictSettings(**settings)
-        slides = plan_windows(times(edges[-1]), Sampling(sampling="spread"), 2.2, asked, clip_range, sparse)
+        slides = plan_windows(times(edges[-1]), Sampling(sampling="spread"), 2.2, asked, clip_range, cost)
         first, last = slides.spans.T[..., None]
         shared = np.minimum(last + 1, edges[1:]) - np.maximum(first, edges[:-1])
         fit = shared / (np.maximum(last + 1, edges[1:]) - np.minimum(first, edges[:-1]))
         # A window that straddles two actions looks like a sixth.
         logits = np.zeros((len(fit), 6))
         logits[np.arange(len(fit)), labels[fit.argmax(1)]], logits[:, 5] = 12 * (fit.max(1) > 0.7), 7
-        found = over_time(slides, logits, np.zeros(len(fit)), edge_seconds(times(edges[-1])))
+        found = over_time(slides, logits, [], edge_seconds(times(edges[-1])))
         np.testing.assert_allclose(found.values.sum(1), 1, atol=1e-5)
         return (found.values.argmax(1).repeat(np.diff(found.frames)) == labels.repeat(np.diff(edges))).mean()
 
@@ -75,16 +78,29 @@ def test_the_search_finds_actions_that_only_a_fitting_window_recognises(sparse, 
     frames=st.integers(2, 20),
     seconds=st.floats(0.1, 8),
     shares=st.tuples(st.floats(0.01, 1), st.floats(1, 50)),
-    sparse=st.integers(0, 2),
+    cost=st.sampled_from(Cost),
 )
-def test_any_search_covers_the_video_with_windows_that_lie_in_it(count, sampling, frames, seconds, shares, sparse):
+def test_any_search_covers_the_video_with_windows_that_lie_in_it(count, sampling, frames, seconds, shares, cost):
     how, clip_range = Sampling(sampling=sampling, frames=frames), tuple(seconds * share for share in shares)
-    slides = plan_windows(times(count), how, seconds, PredictSettings(), clip_range, sparse)
+    slides = plan_windows(times(count), how, seconds, PredictSettings(), clip_range, cost)
     assert slides.starts.min() >= 0 and slides.ends.max() <= len(slides.pool) and (np.diff(slides.ends) >= 0).all()
     logits = np.random.default_rng(0).normal(size=(1 if slides.whole else len(slides.starts), 3))
-    found = over_time(slides, logits, logits[:, 0], edge_seconds(times(count)))
+    likeness = [logits[slides.tiles.windows[..., 0], 0]] if slides.tiles else []
+    found = over_time(slides, logits, likeness, edge_seconds(times(count)))
     assert (found.frames[0], found.frames[-1]) == (0, count)
     np.testing.assert_allclose(found.values.sum(1), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("cost", [Cost.POOLING, Cost.ATTENTION])
+def test_a_tile_on_the_grid_has_the_windows_that_evaluate_gives_that_clip(cost):
+    slides = plan_windows(times(3000), Sampling(), 3.2, PredictSettings(), (2.4, 4.5), cost)
+    tiles, (stretches, of_tile) = slides.tiles, slides.stretches(slides.tiles)
+    for length, windows, stretch in zip(tiles.lengths, tiles.windows[:, 49], of_tile[:, 49], strict=True):
+        start, end = slides.pool[tiles.cuts[[50 - length, 50]]].tolist()
+        clip = pa.Table.from_pylist([{"video": "", "start_frame": start, "end_frame": end}], SCHEMA)
+        pools = sample_clips(clip, {"": times(3000)}, Sampling())[1]
+        np.testing.assert_array_equal(slides.frames()[windows], pools.frames[pools.test_windows().T + np.arange(16)])
+        assert stretches.spans[stretch].tolist() == pools.frames[[0, -1]].tolist()
 
 
 def test_searched_windows_last_as_long_as_training_clips():

@@ -66,7 +66,7 @@ def test_each_frame_gets_the_mean_logits_of_the_windows_that_cover_it(gaps, samp
     settings = PredictSettings(stride=min(stride, frames))
     slides = plan_windows(microseconds, Sampling(sampling=sampling, frames=frames), seconds, settings)
     logits = np.random.default_rng(seed).normal(size=(1 if slides.whole else len(slides.starts), 3)).astype(np.float32)
-    segments = find_segments(over_time(slides, logits, logits[:, 0], edge_seconds(microseconds)), "abc")
+    segments = find_segments(over_time(slides, logits, [], edge_seconds(microseconds)), "abc")
 
     chances = []
     for frame in range(len(microseconds)):

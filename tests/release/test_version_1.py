@@ -9,6 +9,7 @@ import pytest
 
 import tmask_cache as tc
 from tests.worlds import World
+from tmask_cache.predict.model_file import read_model_file
 from tmask_cache.runs.predictions import vectors
 
 RELEASED = Path(__file__).parent / "v1"
@@ -89,6 +90,14 @@ def test_a_run_still_predicts(released):
     (name,) = (name for name in RECORDS if name.startswith("tempo"))
     predicted = tc.predict_video(name, "data/front/s4.mp4", device="cpu")
     assert predicted.segments[-1].end_frame == 148
+
+
+@pytest.mark.parametrize("probe", ["step", "self-attn"])
+def test_an_exported_run_has_what_a_new_one_records_for_the_search(released, probe):
+    old, new = train(probe=probe), train(probe=probe, seed=1)
+    card = read_model_file(tc.export_model(old.folder, "model.safetensors").file, trust_code=False).card
+    assert (old.typical_motion, old.clip_range) == ("", None) and new.typical_motion
+    assert (card.typical_motion, card.clip_range) == (new.typical_motion, new.clip_range)
 
 
 def test_new_runs_keep_their_epoch_as_the_released_ones_did_unless_told_otherwise(released):

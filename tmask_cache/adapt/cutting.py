@@ -13,6 +13,7 @@ from tmask_cache.cache.videos import Video
 from tmask_cache.data.clips import CachedClips
 from tmask_cache.manifest.clips import codes, flags
 from tmask_cache.manifest.sampling import ranges
+from tmask_cache.predict.earlier_runs import completed
 from tmask_cache.predict.labeller import Labeller
 from tmask_cache.predict.model import Predictor
 from tmask_cache.predict.settings import PredictSettings
@@ -55,7 +56,7 @@ def cut(rows: pa.Table, videos: Mapping[str, Video], longest: float, search: Sea
 
 def search_with(run: Run, data: CachedClips, device: torch.device) -> Search:
     """That of `predict`, with its defaults. The model is loaded only if some recording is long."""
-    labeller = cache(lambda: Labeller(Predictor.of(run), device, data.cache))
+    labeller = cache(lambda: Labeller(completed(Predictor.of(run), run, data), device, data.cache))
 
     # Opening reads the whole video, which may hold many events.
     @cache

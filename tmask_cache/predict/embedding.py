@@ -52,6 +52,7 @@ def embed_windows(
 
 def describe_windows(held: Rows, places: np.ndarray) -> Tensor:
     """`describe_motion` of each window."""
+    held, places = _only_used(held, places)
     exact = dequantise(held["tokens"], held.get("scale"))
     pieces = to_device(places, exact.device).split(WINDOWS_AT_ONCE[exact.device.type] * _WITHOUT_COPIES)
     return torch.cat([describe_overlapping(exact, some) for some in pieces])
@@ -60,6 +61,7 @@ def describe_windows(held: Rows, places: np.ndarray) -> Tensor:
 def _from_tokens(
     model: Model, held: Rows, places: np.ndarray, seeds: np.ndarray, device: torch.device, rough: bool = False
 ) -> Embedded:
+    held, places = _only_used(held, places)
     needs, at_once, on_device = needs_of([model]), WINDOWS_AT_ONCE[device.type], to_device(places, device)
     if not needs.patches:
         yield slice(0, len(places)), *_embed(model, Batch(seeds, window_means(held["pooled"], on_device)))
@@ -94,6 +96,12 @@ def _from_tokens(
             None if norms is None else norms[on_device[some]],
         )
         yield some, *_embed(model, Batch(seeds[some], _gather(tokens, on_device[some]), *measures), queries)
+
+
+def _only_used(held: Rows, places: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """A long clip's frames are all held, and a window has few of them."""
+    used, renumbered = np.unique(places, return_inverse=True)
+    return {name: rows[to_device(used, rows.device)] for name, rows in held.items()}, renumbered.reshape(places.shape)
 
 
 def _some_queries(tokens: int, device: torch.device) -> Tensor | None:

@@ -8,7 +8,7 @@ import torch
 
 from tmask_cache.manifest.footage import stamp
 from tmask_cache.predict.labeller import Labeller
-from tmask_cache.predict.opening import Opened, open_model
+from tmask_cache.predict.opening import Opened, open_to_label
 from tmask_cache.predict.outputs import Outputs, imported_files, table_name
 from tmask_cache.predict.overlay import is_our_overlay, write_overlay
 from tmask_cache.predict.segments import Probabilities, Segment
@@ -103,11 +103,12 @@ def predict_video(
 
     No workspace is needed. Only with `overwrite` is a file replaced that `predict` did not leave as it is.
     """
-    opened, path = open_model(run, workspace, settings), user_path(video)
+    settings = settings or PredictSettings()
+    opened, path = open_to_label(run, workspace, settings), user_path(video)
     inputs, outputs = (path, *opened.inputs), None
     if out is not None:
         if user_path(out).is_dir() or not user_path(out).suffix:
             out = user_path(out) / table_name(path.stem, format)
         outputs = Outputs.checked(out, format, inputs, imported_files(opened.workspace), overwrite)
     film = None if overlay is None else destination(overlay, (".mp4",), inputs, is_our_overlay, overwrite)
-    return Session(opened, settings or PredictSettings(), choose_device(device)).predict(path, outputs, film)
+    return Session(opened, settings, choose_device(device)).predict(path, outputs, film)

@@ -1,6 +1,6 @@
 """Decode, encode and probe a video from start to end, holding only the frames that the next windows need."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from tmask_cache.predict.likeness import Likeness
 from tmask_cache.predict.model import Predictor
 from tmask_cache.predict.segments import Probabilities, Segment, find_segments, over_time
 from tmask_cache.predict.settings import PredictSettings
-from tmask_cache.predict.windows import Slides, edge_seconds, plan_windows
+from tmask_cache.predict.windows import Cost, Slides, Tiles, edge_seconds, plan_windows
 from tmask_cache.system.progress import log, progress
 
 
@@ -27,8 +27,8 @@ from tmask_cache.system.progress import log, progress
 class Probed:
     logits: np.ndarray
     """[windows, classes], or one row where the video is one clip."""
-    likeness: np.ndarray
-    """[windows]: in a search, how much each is like a whole clip."""
+    likeness: list[np.ndarray]
+    """In a search, [lengths, ends] for each of the model's measures: how much each tile is like a whole clip."""
     masked: np.ndarray | None
     """[pool positions, patches / 8]: a set bit for each masked patch. Kept only when asked for."""
 
@@ -51,9 +51,10 @@ class Labeller:
         self._likeness = Likeness(self.card, self.model, device)
 
     def plan(self, microseconds: np.ndarray, settings: PredictSettings) -> Slides:
-        sparse = 2 if self.frames.pixels else int(self.model.probe.attends_between_tokens)
+        cost = Cost.ATTENTION if self.model.probe.attends_between_tokens else Cost.POOLING
+        cost = Cost.ENCODING if self.frames.pixels else cost
         card, windows = self.card, self.card.as_run().identity.test_windows
-        return plan_windows(microseconds, card.sampling, card.clip_seconds, settings, card.clip_range, sparse, windows)
+        return plan_windows(microseconds, card.sampling, card.clip_seconds, settings, card.clip_range, cost, windows)
 
     def label(
         self, path: Path, video: Video, settings: PredictSettings, masks: bool = False, frames: range | None = None
@@ -89,34 +90,64 @@ class Labeller:
         return logits / (self.card.temperature or 1)
 
     def probe(self, path: Path, video: Video, slides: Slides, masks: bool, advance: Callable[[int], None]) -> Probed:
-        (firsts, lasts), searching = slides.spans.T, slides.tiles is not None
-        earliest = np.minimum.accumulate(firsts[::-1])[::-1]
+        tiles, likeness, windows = slides.tiles, self._likeness, _Queue(slides)
+        stretches = _Stretches(slides, tiles) if tiles and likeness.in_tokens else None
         # Made once: small ones kept between the large ones would fragment the heap.
-        logits, likeness = np.empty((len(firsts), len(self.card.classes)), np.float32), np.zeros(len(firsts))
+        logits, alike = np.empty((len(slides.starts), len(self.card.classes)), np.float32), np.zeros(len(slides.starts))
         record = _MaskRecord(slides, self.card.backbone.patches) if masks and self.model.mask else None
-        held, numbers, done, embeddings = dict[str, Tensor](), np.empty(0, np.int64), 0, list[Tensor]()
+        held, numbers, embeddings = dict[str, Tensor](), np.empty(0, np.int64), list[Tensor]()
         with closing(self.frames.read(path, video, slides.needed())) as pieces:
             for frames, rows in pieces:
-                spent = int(np.searchsorted(numbers, earliest[min(done, len(firsts) - 1)]))
+                spent = int(np.searchsorted(numbers, min(windows.first_needed, (stretches or windows).first_needed)))
                 held = {name: torch.cat([held[name][spent:], new]) if held else new for name, new in rows.items()}
                 numbers = np.append(numbers[spent:], frames)
-                ready = slice(done, int(np.searchsorted(lasts, frames[-1], side="right")))
-                if ready.stop > done:
-                    places = np.searchsorted(numbers, slides.frames(ready))
-                    seeds, parts = window_seeds(self.model.seed, video.id, firsts[ready]), []
-                    for some, part, keep in embed_windows(self.model, self.frames, held, places, seeds, searching):
+                for ready, places in windows.take(numbers):
+                    seeds, parts = window_seeds(self.model.seed, video.id, slides.spans[ready, 0]), []
+                    for some, part, keep in embed_windows(self.model, self.frames, held, places, seeds, bool(tiles)):
                         parts.append(part)
                         if record and keep is not None:
-                            record.add(slice(done + some.start, done + some.stop), keep)
+                            record.add(slice(ready.start + some.start, ready.start + some.stop), keep)
                     logits[ready] = self.model.logits(embedded := torch.cat(parts)).numpy()
-                    if searching:
-                        likeness[ready] = self._likeness.of(embedded, held, places)
+                    if tiles and likeness.in_embeddings:
+                        alike[ready] = likeness.of_embeddings(embedded)
                     embeddings += [embedded] if slides.whole else []
-                done = ready.stop
+                if stretches:
+                    for ready, places in stretches.take(numbers):
+                        stretches.likeness[ready] = likeness.of_tokens(held, places)
                 advance(len(frames))
         if slides.whole:
             logits = self.model.logits(torch.cat(embeddings).mean(0, keepdim=True)).numpy()
-        return Probed(logits, likeness, record.masked if record else None)
+        measures = [alike[tiles.windows].mean(2)] if tiles and likeness.in_embeddings else []
+        measures += [stretches.likeness[stretches.of_tile]] if stretches else []
+        return Probed(logits, measures, record.masked if record else None)
+
+
+class _Queue:
+    """Windows that wait for their last frame."""
+
+    def __init__(self, slides: Slides) -> None:
+        self._slides, self._taken, (firsts, self._lasts) = slides, 0, slides.spans.T
+        self._earliest = np.append(np.minimum.accumulate(firsts[::-1])[::-1], self._lasts[-1])
+
+    @property
+    def first_needed(self) -> int:
+        return int(self._earliest[self._taken])
+
+    def take(self, held: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+        """Those that the frames numbered `held` complete, if any, and [windows, frames]: their places among these."""
+        ready = slice(self._taken, int(np.searchsorted(self._lasts, held[-1], side="right")))
+        if ready.stop > ready.start:
+            self._taken = ready.stop
+            yield ready, np.searchsorted(held, self._slides.frames(ready))
+
+
+class _Stretches(_Queue):
+    """One window on the training grid shows only a part of a tile, so a tile's motion is measured over all of it."""
+
+    def __init__(self, slides: Slides, tiles: Tiles) -> None:
+        stretches, self.of_tile = slides.stretches(tiles)
+        super().__init__(stretches)
+        self.likeness = np.zeros(len(stretches.starts))
 
 
 class _MaskRecord:

@@ -22,7 +22,7 @@ from tmask_cache.predict.opening import open_model
 from tmask_cache.predict.segments import Segment
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.source import recorded_range
-from tmask_cache.predict.windows import spread_step, window_stride
+from tmask_cache.predict.windows import follows_grid, spread_step, window_stride
 from tmask_cache.system.files import PathLike
 from tmask_cache.system.hardware import choose_device
 from tmask_cache.system.progress import log
@@ -95,7 +95,7 @@ def _sampled(
     timed: Iterator[tuple[int, Picture]], card: Card, settings: PredictSettings
 ) -> Iterator[tuple[_Sampled, Picture]]:
     """The frames that lie nearest to the ticks of a clock. To know that of a frame takes the next one's time."""
-    gridded = card.sampling.sampling == "window" and settings.window_seconds is None
+    gridded = follows_grid(card.sampling, settings)
     before, step, ticks = list[int](), 0.0, 0
     for number, (shown, following) in enumerate(itertools.pairwise(itertools.chain(timed, [None]))):
         if shown is None or not (following or before):

@@ -14,8 +14,8 @@ from tmask_cache.parallel.worker import Worker
 from tmask_cache.parallel.workers import Workers, open_device
 from tmask_cache.predict.job import Origins, Session
 from tmask_cache.predict.listing import named_videos
-from tmask_cache.predict.opening import open_model
-from tmask_cache.predict.outputs import Outputs, imported_files, table_name
+from tmask_cache.predict.opening import open_to_label
+from tmask_cache.predict.outputs import FORMATS, Outputs, imported_files, table_name
 from tmask_cache.predict.segments import Segment
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.predict.windows import window_stride
@@ -63,9 +63,10 @@ def predict_videos(
     A video is skipped if that has its outputs from the same model and settings, unless `overwrite` is given.
     """
     settings, folder, format = settings or PredictSettings(), user_path(out), format or "csv"
-    opened, workers = open_model(run, workspace, settings), Workers(compute or Compute())
+    opened, workers = open_to_label(run, workspace, settings), Workers(compute or Compute())
     window_stride(opened.predictor.card.sampling, settings)
-    if folder.is_file() or (not folder.exists() and folder.suffix.lower() in (".csv", ".json", ".eaf", ".vtt")):
+    endings = {ending for ending, _ in FORMATS.values()}
+    if folder.is_file() or (not folder.exists() and folder.suffix.lower() in endings):
         raise UserError(f"With several videos --out is a folder, unlike {folder}. --format chooses the kind of file.")
     named = named_videos([videos] if isinstance(videos, str | os.PathLike) else videos)
     planned = {path: Outputs(folder / table_name(str(name), format), format, overwrite) for path, name in named.items()}
@@ -127,7 +128,7 @@ def label_share(
 ) -> dict[str, Any]:
     """First the videos that no other worker has, and then it waits for the rest, in case their workers die."""
     asked = PredictSettings(**settings)
-    session = Session(open_model(run, workspace, asked), asked, open_device(worker))
+    session = Session(open_to_label(run, workspace, asked), asked, open_device(worker))
     for waiting in (False, True):
         for number, (video, table) in enumerate(tasks):
             report = worker.folder / f"video-{number}.json"

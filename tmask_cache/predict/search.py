@@ -4,6 +4,8 @@ A frame's probabilities are the mean over all tilings, by the forward-backward a
 labels more frames right than the best tiling alone. No order of actions is preferred to any other.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.special import logsumexp, softmax
 
@@ -15,8 +17,8 @@ _LIKENESS_WEIGHT = 2.0
 _COST_OF_A_CUT = 2.0
 
 
-def search(tiles: Tiles, logits: np.ndarray, likeness: np.ndarray) -> np.ndarray:
-    """[cells, classes], from each window's calibrated logits and how much it is like a whole clip."""
+def search(tiles: Tiles, logits: np.ndarray, likeness: Sequence[np.ndarray]) -> np.ndarray:
+    """[cells, classes], from the windows' calibrated logits and any measures of how much each tile is a whole clip."""
     chances = tile_chances(tiles.lengths, _tile_scores(tiles, logits, likeness))
     cells = len(tiles.cuts) - 1
     changes = np.zeros((cells + 2 * tiles.lengths[-1], logits.shape[1]))
@@ -27,14 +29,13 @@ def search(tiles: Tiles, logits: np.ndarray, likeness: np.ndarray) -> np.ndarray
     return changes.cumsum(0)[tiles.lengths[-1] :][:cells].clip(0, 1)
 
 
-def _tile_scores(tiles: Tiles, logits: np.ndarray, likeness: np.ndarray) -> np.ndarray:
+def _tile_scores(tiles: Tiles, logits: np.ndarray, likeness: Sequence[np.ndarray]) -> np.ndarray:
     """[lengths, ends]. A tile scores for each cell that it covers, so no tiling gains by having more tiles."""
     cells, ends = len(tiles.cuts) - 1, np.arange(1, tiles.windows.shape[1] + 1)
     covered = (
         (np.minimum(ends, cells) - np.maximum(ends - tiles.lengths[:, None], 0)).clip(0) * _SHARPNESS / tiles.usual
     )
-    alike = likeness[tiles.windows].mean(2)
-    alike = _LIKENESS_WEIGHT * (alike - alike.mean()) / (alike.std() or 1)
+    alike = _LIKENESS_WEIGHT * _standardised(sum(map(_standardised, likeness), np.zeros_like(covered)))
     # Training fixes only the differences between logits, so their mean says nothing about a class.
     centred = logits - logits.mean(1, keepdims=True)
     evidence = [
@@ -42,6 +43,10 @@ def _tile_scores(tiles: Tiles, logits: np.ndarray, likeness: np.ndarray) -> np.n
         for share, windows in zip(covered, tiles.windows, strict=True)
     ]
     return np.where(covered > 0, np.stack(evidence) + covered * alike - _COST_OF_A_CUT, -np.inf)
+
+
+def _standardised(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean()) / (values.std() or 1)
 
 
 def tile_chances(lengths: np.ndarray, scores: np.ndarray) -> np.ndarray:

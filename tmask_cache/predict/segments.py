@@ -39,7 +39,7 @@ class Probabilities:
 
 
 def over_time(
-    slides: Slides, logits: np.ndarray, likeness: np.ndarray, seconds: np.ndarray, frames: range | None = None
+    slides: Slides, logits: np.ndarray, likeness: Sequence[np.ndarray], seconds: np.ndarray, frames: range | None = None
 ) -> Probabilities:
     """`logits` are calibrated. `seconds` is `edge_seconds` of the video, and the windows cover its `frames`."""
     if slides.whole:

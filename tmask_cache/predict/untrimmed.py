@@ -14,16 +14,17 @@ from tmask_cache.extract.sources import identify
 from tmask_cache.manifest.clips import UNKNOWN, distinct
 from tmask_cache.manifest.sampling import sample_clips
 from tmask_cache.predict.labeller import Labeller
-from tmask_cache.predict.opening import open_model
+from tmask_cache.predict.opening import open_to_label
 from tmask_cache.predict.settings import PredictSettings
 from tmask_cache.runs.current import Present
-from tmask_cache.runs.record import load_run
+from tmask_cache.runs.record import load_run, run_workspace
 from tmask_cache.runs.segment_metrics import Compared, Span, merged, score_segments
 from tmask_cache.runs.untrimmed import UNTRIMMED, Untrimmed, read_untrimmed, run_state
 from tmask_cache.settings import PARTS, Compute
 from tmask_cache.system.files import PathLike
 from tmask_cache.system.hardware import choose_device
 from tmask_cache.system.progress import log
+from tmask_cache.train.loading import require_model
 
 
 def evaluate_untrimmed(
@@ -41,10 +42,11 @@ def evaluate_untrimmed(
     if part not in PARTS:
         raise UserError(f"There is no part {part!r}. Give one of: {', '.join(PARTS)}.")
     found, settings = load_run(run, workspace), settings or PredictSettings()
-    opened = open_model(found, workspace, settings)
-    present = Present(opened.workspace)
+    require_model(found)
+    present = Present(run_workspace(found, workspace))
     data = present.trained_on(found, cache, exclude_missing)
     present.require(found)
+    opened = open_to_label(found, workspace, settings, data)
     clips = data.scored(part, views or found.identity.test_view).clips.table
     if not len(clips):
         raise UserError(f"There are no extracted {part} clips to score. `tmask-cache info` shows what is missing.")

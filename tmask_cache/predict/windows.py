@@ -1,6 +1,7 @@
 """Which frames of a new video are sampled, and how they form windows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +19,16 @@ _MOST_LENGTHS = 8
 _ASSUMED_RANGE = (2 / 3, 3 / 2)
 _NARROWEST_RANGE = (3 / 4, 5 / 4)
 _WIDEST_RANGE = (3 / 8, 4)
+
+
+class Cost(IntEnum):
+    """Of one more window. The higher it is, the more a search's tiles share their windows."""
+
+    POOLING = 0
+    ATTENTION = 1
+    """Windows have three lengths."""
+    ENCODING = 2
+    """They also have half as many starts, and those on the training grid are rounded too."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,18 @@ class Slides:
         """Each frame that a window holds, once."""
         return np.unique(self.frames() if self.whole else self.pool)
 
+    def stretches(self, tiles: Tiles) -> tuple["Slides", np.ndarray]:
+        """Windows that are each spread over all of a tile's windows, and [lengths, ends]: which is each tile's."""
+        starts, ends = self.starts[tiles.windows[..., 0]], self.ends[tiles.windows[..., -1]]
+        return _distinct(self.window, self.pool, starts, ends)
+
+
+def _distinct(window: int, pool: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[Slides, np.ndarray]:
+    """Each of these windows once, and which of those each is."""
+    codes, numbers = np.unique(ends * (len(pool) + 1) + starts, return_inverse=True)
+    ends, firsts = np.divmod(codes, len(pool) + 1)
+    return Slides(window, pool, firsts, ends, whole=False), numbers.reshape(starts.shape)
+
 
 def edge_seconds(microseconds: np.ndarray) -> np.ndarray:
     """[frames + 1]: when each frame is first shown, and then when the video ends."""
@@ -84,18 +107,15 @@ def plan_windows(
     clip_seconds: float | None,
     settings: PredictSettings,
     clip_range: tuple[float, float] | None = None,
-    sparse: int = 0,
+    cost: Cost = Cost.POOLING,
     test_windows: int = TEST_WINDOWS,
 ) -> Slides:
-    """`clip_seconds`, `clip_range` and `test_windows` are a run's.
-
-    A search that is `sparse` has windows of three lengths, and at 2 also half as many starts.
-    """
+    """`clip_seconds`, `clip_range` and `test_windows` are a run's."""
     window, stride, sliding = sampling.frames, window_stride(sampling, settings), settings.sliding
     duration = float(edge_seconds(microseconds)[-1])
     if settings.whole or len(microseconds) < 2 or (not sliding and duration < 2 * (clip_seconds or 0)):
         return _one_clip(microseconds, sampling, test_windows)
-    gridded = sampling.sampling == "window" and settings.window_seconds is None
+    gridded = follows_grid(sampling, settings)
     if gridded and clip_seconds and not sliding and clip_seconds > 2 * duration / (len(microseconds) - 1):
         # Clips that are shorter than a window were spread in training too.
         gridded = clip_seconds * sampling.fps > _NARROWEST_RANGE[0] * window
@@ -108,9 +128,13 @@ def plan_windows(
     if clip_seconds and not sliding:
         usual = clip_seconds * len(pool) / duration if gridded else window
         shares = _ASSUMED_RANGE if clip_range is None else np.divide(clip_range, clip_seconds)
-        return _search(pool, window, usual, np.clip(shares, *_WIDEST_RANGE), gridded, sparse)
+        return _search(pool, window, usual, np.clip(shares, *_WIDEST_RANGE), gridded, cost)
     starts = np.append(np.arange(0, len(pool) - window, stride), len(pool) - window)
     return Slides(window, pool, starts, starts + window, whole=False)
+
+
+def follows_grid(sampling: Sampling, settings: PredictSettings) -> bool:
+    return sampling.sampling == "window" and settings.window_seconds is None
 
 
 def window_stride(sampling: Sampling, settings: PredictSettings) -> int:
@@ -123,8 +147,8 @@ def window_stride(sampling: Sampling, settings: PredictSettings) -> int:
     return stride
 
 
-def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gridded: bool, sparse: int) -> Slides:
-    """Each tile gets the windows that it would have as a clip, rounded so that tiles share them.
+def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gridded: bool, cost: Cost) -> Slides:
+    """Each tile gets the windows that it would have as a clip. Spread ones are rounded, so that tiles share them.
 
     A median training clip has `usual` entries of the pool, and the others have between `shares` of that.
     """
@@ -136,19 +160,21 @@ def _search(pool: np.ndarray, window: int, usual: float, shares: np.ndarray, gri
     sizes = lengths * cell
     middles = np.arange(1, len(cuts) + lengths[-1] - 1) * cell - sizes[:, None] / 2
 
-    seen = np.clip(sizes, *np.rint(shares * usual))
-    if sparse:
-        few = np.rint(usual * np.array([shares[0] ** 0.6, 1, shares[1] ** 0.6]))
-        seen = few[np.abs(seen[:, None] - few).argmin(1)]
-    seen = seen.clip(2, len(pool)).astype(np.int64)[:, None, None]
-    held = np.minimum(seen, window) if gridded else seen
-    offsets = (seen - held) * np.array([0, 0.5, 1] if gridded else [0])
-    step = min(cell, max(1, window // 4)) * max(1, sparse)
-    starts = np.clip(middles[..., None] - seen / 2, 0, len(pool) - seen) + offsets
-    starts = np.minimum(np.floor(starts / step + 0.5).astype(np.int64) * step, len(pool) - held)
-    distinct, windows = np.unique((starts + held) * (len(pool) + 1) + starts, return_inverse=True)
-    ends, firsts = np.divmod(distinct, len(pool) + 1)
-    return Slides(window, pool, firsts, ends, False, Tiles(cuts, lengths, windows.reshape(starts.shape), usual / cell))
+    # How much of the pool a tile's windows reach over, and how much each of them does.
+    reach = np.clip(sizes, *np.rint(shares * usual))
+    # The grid has only one window for each frame, so tiles share those without any rounding.
+    exact = gridded & (reach >= window) & (cost < Cost.ENCODING)
+    if cost > Cost.POOLING:
+        three = np.rint(usual * np.array([shares[0] ** 0.6, 1, shares[1] ** 0.6]))
+        reach = np.where(exact, reach, three[np.abs(reach[:, None] - three).argmin(1)])
+    reach = reach.clip(2, len(pool)).astype(np.int64)[:, None, None]
+    span = np.minimum(reach, window) if gridded else reach
+    offsets = (reach - span) * np.array([0, 1, 2] if gridded else [0]) // 2
+    step = np.where(exact, 1, min(cell, max(1, window // 4)) * (2 if cost == Cost.ENCODING else 1))[:, None, None]
+    starts = np.clip(middles[..., None] - reach / 2, 0, len(pool) - reach) + offsets
+    starts = np.minimum(np.floor(starts / step + 0.5).astype(np.int64) * step, len(pool) - span)
+    slides, windows = _distinct(window, pool, starts, starts + span)
+    return replace(slides, tiles=Tiles(cuts, lengths, windows, usual / cell))
 
 
 def _one_clip(microseconds: np.ndarray, sampling: Sampling, test_windows: int) -> Slides:

@@ -12,8 +12,6 @@ from tmask_cache.data.clip_set import ClipSet
 from tmask_cache.data.clips import CachedClips
 from tmask_cache.probes.base import Shape
 from tmask_cache.probes.catalogue import build_probe, probe_class
-from tmask_cache.probes.flow import scaled_motion
-from tmask_cache.probes.motion import describe_motion, motion_widths
 from tmask_cache.runs.identity import RunIdentity
 from tmask_cache.runs.record import Run
 from tmask_cache.runs.thresholds import Threshold
@@ -28,12 +26,11 @@ from tmask_cache.train.memory import plan_pace, weight_bytes
 from tmask_cache.train.model import Model, needs_of
 from tmask_cache.train.thresholds import middle_windows
 from tmask_cache.train.trainer import Lesson
+from tmask_cache.train.typical_motion import searches_by_motion, typical_motion
 
 _CLIPS_FOR_RMS = 4
-_WINDOWS_FOR_MOTION = 48
 # Weak, since clips that stay alive keep their cache from being removed.
 _SHAPES: WeakKeyDictionary[CachedClips, Shape] = WeakKeyDictionary()
-_MOTIONS: WeakKeyDictionary[CachedClips, str] = WeakKeyDictionary()
 _BYTES: dict[tuple[str, Shape], int] = {}
 
 
@@ -93,22 +90,9 @@ class ProbePlan(CachePlan):
     def record(self, learner: Learner) -> tuple[Run, dict[str, Any], list[str]]:
         run, weights, written = super().record(learner)
         update = {"threshold": self.threshold.name if self.threshold else None, "token_rms": self._shape.token_rms}
-        if self.heavy and self._shape.frames > 1 and not self.data.cache.identity.by_window:
-            if self.data not in _MOTIONS:
-                _MOTIONS[self.data] = typical_motion(self.data, self._shape.token_rms)
-            update["typical_motion"] = _MOTIONS[self.data]
+        if searches_by_motion(self.identity, self.data.cache.identity):
+            update["typical_motion"] = typical_motion(self.data, self._shape.token_rms)
         return run.model_copy(update=update), weights, written
-
-
-def typical_motion(data: CachedClips, token_rms: float) -> str:
-    """For a run's record, from test windows of the training clips. `tempo` has its own measure, in its embedding."""
-    clips = data.train.clips
-    starts, window = clips.pools.test_windows().ravel(), clips.pools.window
-    starts = np.random.default_rng(0).permutation(starts)[:_WINDOWS_FOR_MOTION]
-    windows = (torch.from_numpy(data.cache.tokens_in(clips.rows[0, start : start + window])) for start in starts)
-    motion = torch.cat([describe_motion(tokens[None]) for tokens in windows])
-    mean = scaled_motion(motion / token_rms, motion_widths(window)).mean(0).numpy()
-    return np.rint(127 * mean / (np.abs(mean).max() or 1)).astype(np.int8).tobytes().hex()
 
 
 def data_shape(data: CachedClips) -> Shape:

@@ -97,7 +97,8 @@ def test_rounding_without_16_bit_types_gives_the_caches_tokens():
 
 
 def test_elsewhere_a_backbone_loads_only_when_the_user_names_it(world, tmp_path, monkeypatch):
-    file = exported(world.train(probe="linear"), tmp_path)
+    file = tmp_path / "model.safetensors"
+    assert "backbone-notes" in world.cli("export", "model", world.train(probe="linear").name, "--out", file).stderr
     monkeypatch.setattr("tmask_cache.predict.backbone_names.notes_folder", lambda: tmp_path / "another machine")
     with pytest.raises(tc.UserError, match=r"folder 'tiny'.*--backbone FOLDER"):
         tc.load_model(file)

@@ -15,6 +15,7 @@ from tmask_cache.errors import UserError
 from tmask_cache.finetune.networks.methods import method_named
 from tmask_cache.predict.model import Card
 from tmask_cache.system.files import digest, replacing
+from tmask_cache.system.progress import log
 
 _PATH = re.compile(r"(^|:)[/~.]")
 _LOCAL = "local:"
@@ -46,8 +47,10 @@ def is_ours(card: Card) -> bool:
 
 
 def remember(card: Card) -> None:
-    with suppress(OSError), replacing(_note(card)) as partial:  # Without the note, --backbone is asked for.
-        partial.write_bytes(os.fsencode(backbone_of(card)))
+    with suppress(OSError):  # Without the note, --backbone is asked for.
+        with replacing(_note(card)) as partial:
+            partial.write_bytes(os.fsencode(backbone_of(card)))
+        log.info(f"Noted the backbone in {notes_folder()}, so that the file finds it on this machine.")
 
 
 def trusted_backbone(card: Card, file: Path, trust_code: bool) -> str:

@@ -51,7 +51,7 @@ def timeline(segments: Sequence[Segment], found: Probabilities, classes: Sequenc
     below.stairs(confidence * ~unknown, edges, fill=True, color="#f0b080")
     if unknown.any():
         below.stairs(confidence * unknown, edges, fill=True, color=_GREY, label=UNKNOWN)
-        below.legend(loc="upper right", fontsize="small")
+        below.legend(loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, frameon=False, fontsize="small")
     below.set(xlim=(start, end), ylim=(0, 1), xlabel="Time (s)", ylabel="Confidence")
     below.spines[["top", "right"]].set_visible(False)
     return figure

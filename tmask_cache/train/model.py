@@ -203,6 +203,6 @@ def group_models(models: Sequence[Model], scratch: bool = False) -> list[Group]:
     for model in models:
         if model.stackable:
             # Probes that were trained on different clips may differ in their classes, and in the tokens' unit.
-            probe = model.probe
-            stacks[type(probe), probe.classifier.out_features, getattr(probe, "token_rms", None)].append(model)
+            key: tuple = type(model.probe), model.probe.classifier.out_features, getattr(model.probe, "token_rms", None)
+            stacks[key].append(model)
     return [*map(Stack, stacks.values()), *(Single(model, scratch) for model in models if not model.stackable)]

@@ -84,7 +84,9 @@ def _scored_base(
     # These say what is wrong with a run that cannot be used.
     (load_network if run.identity.network else load_probe)(run, torch.device("cpu"))
     data = Present(run_workspace(run, workspace)).trained_on(run, cache)
-    plan = NetworkPlan(run.identity, data) if run.identity.network else ProbePlan(run.identity, data, run.tau, None)
+    plan: CachePlan = (
+        NetworkPlan(run.identity, data) if run.identity.network else ProbePlan(run.identity, data, run.tau, None)
+    )
     plan.folder = run.folder
     if run.code != code_of(run.identity):
         # The training clips will be embedded by today's code, so the scored ones must be too.

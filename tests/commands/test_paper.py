@@ -56,6 +56,14 @@ def test_paper_extracts_what_it_announced_shares_runs_and_reports(fresh_world, t
     assert (again["frames"], {run["status"] for run in again["runs"]}) == (0, {"reused"})
 
 
+def test_paper_chooses_among_caches_by_region(world):
+    world.extract(region="side=0,0,0.5,1")
+    words = ["paper", *options(world), "--train-view", "front", "--pipeline", "masking", "--dry-run"]
+    assert "several caches" in world.cli(*words).stderr
+    frames = [world.json(*words, "--region", f"side=0,0,{width},1")["frames"] for width in (1, 0.5, 0.25)]
+    assert frames[:2] == [0, 0] and frames[2] > 0
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [(["--pipeline", "nothing"], "no pipeline 'nothing'"), (["--all-splits", "--split", 0], "Give one of them")],

@@ -11,6 +11,7 @@ from tmask_cache.commands.report import build_report
 from tmask_cache.data.selection import training_views
 from tmask_cache.errors import UserError
 from tmask_cache.extract.job import Extracted, IncompleteExtraction, extract_tokens
+from tmask_cache.extract.regions import resolve_regions
 from tmask_cache.extract.settings import ExtractSettings
 from tmask_cache.finetune.settings import FinetuneSettings
 from tmask_cache.manifest.clips import ALL_VIEWS
@@ -62,7 +63,7 @@ def run_paper(
     encoding = ExtractSettings(**{name: value for name, value in given.items() if name in ExtractSettings.model_fields})
     backbones, layers = tuple(dict.fromkeys(settings.backbone or BACKBONES)), tuple(dict.fromkeys(settings.layer))
     # Without a layer the study is the paper's, whichever layers the workspace has.
-    encoding = encoding.changed(backbone=backbones, layer=layers or None, task=task)
+    encoding = resolve_regions(manifest, encoding).changed(backbone=backbones, layer=layers or None, task=task)
     pipelines = {
         name: settings.pipeline or (PIPELINES if name == backbones[0] else PIPELINES[:1]) for name in backbones
     }

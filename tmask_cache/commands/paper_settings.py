@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tmask_cache.cache.regions import checked_regions
 from tmask_cache.cache.settings import Encoding
 from tmask_cache.errors import UserError
 from tmask_cache.settings import ALL_SPLITS, Fit, Names, ProbeSettings, Sampling, Settings, Split, Task
@@ -47,6 +48,7 @@ class StudySettings(Sampling, Task):
     all_splits: bool = Field(default=False, description="The same as --split all.")
     image_size: int = _as_in(Encoding, "image_size")
     fit: Fit = _as_in(Encoding, "fit")
+    region: Annotated[tuple[str, ...], BeforeValidator(checked_regions)] = _as_in(Encoding, "region")
     storage: Literal["uint8", "float16"] = _as_in(Encoding, "storage")
     train_view: Names = _as_in(ProbeSettings, "train_view")
     min_frames: int = _as_in(ProbeSettings, "min_frames")

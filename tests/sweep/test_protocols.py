@@ -211,3 +211,24 @@ def test_fuse_scores_the_mean_of_the_cameras_logits(world):
     exported = tc.export_predictions(run, world.root / "other.parquet").file
     assert world.json("evaluate", "--predictions", exported, "--fuse")["fused"] == fused
     assert "nothing to join" in world.cli("evaluate", run.folder, "--fuse", "--view", "side").stderr
+
+
+def test_fused_folds_are_pooled_over_everyone(fresh_world):
+    world = fresh_world
+    rows = [
+        f"{view}/s{n}.mp4,{LABELS[k]},{view},p{n}{person},{n}{person}{k},{start},{start + 10}"
+        for view in ("front", "side")
+        for n in (4, 5)
+        for person in range(2)
+        for k in range(3)
+        for start in [(3 * person + k) * 20]
+    ]
+    world.csv.write_text("\n".join(["video,label,view,subject,event,start_frame,end_frame", *rows]))
+    tc.import_csv(world.csv, world.workspace, folds=4, replace=True)
+    world.extract(split="all")
+    linear = ["--probe", "linear", "--epochs", 2, "--train-view", "front", "--device", "cpu"]
+    run = world.json("train-probe", *linear, "--split", "all")["runs"][0]["run"]
+    scored = world.json("evaluate", run, "--split", "all", "--fuse", "--device", "cpu")
+    folds, pooled = [one["fused"] for one in scored["splits"]], scored["intervals"]["fused"]["top1"]
+    assert pooled["people"] == 4 and sum(fold["clips"] for fold in folds) == 12
+    assert pooled["value"] == pytest.approx(sum(fold["top1"] * fold["clips"] for fold in folds) / 12)

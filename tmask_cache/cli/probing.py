@@ -200,13 +200,19 @@ def evaluate(
     runs = counterparts(run, workspace)
     outcome = in_turn({number: of_run(one) for number, one in runs.items()})
     as_saved = part == "test" and not (view or exclude_missing or centre or untrimmed)
-    return _with_folds_pooled(outcome, runs.values()) if as_saved else outcome
+    return _with_folds_pooled(outcome, runs.values(), fuse) if as_saved else outcome
 
 
-def _with_folds_pooled(outcome: Outcome, runs: Iterable["Run"]) -> Outcome:
+def _with_folds_pooled(outcome: Outcome, runs: Iterable["Run"], fuse: bool) -> Outcome:
+    from tmask_cache.commands.evaluate import fused_intervals
+    from tmask_cache.runs.outcomes import COLUMNS
     from tmask_cache.runs.pooling import run_intervals
+    from tmask_cache.runs.scores import part_of
 
-    intervals = run_intervals([tmask_cache.load_run(run.folder) for run in runs])
+    saved = [tmask_cache.load_run(run.folder) for run in runs]
+    intervals = run_intervals(saved)
+    if fuse:
+        intervals |= fused_intervals((part_of(run.predictions(COLUMNS), "test"), run.classes) for run in saved)
 
     def text() -> None:
         outcome.show()

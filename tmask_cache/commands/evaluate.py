@@ -1,6 +1,6 @@
 """`evaluate`: a run scored again, from the cache or from its saved predictions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -66,10 +66,14 @@ def fused_results(
         )
     results, predictions = scored_again(found, workspace, compute, views, part, cache, exclude_missing)
     scored = predictions()
-    events = Pool.of([[fused_outcomes(scored, found.classes)[1]]])
-    fused = {metric: events.accuracy(events.views, metric, together=True) for metric in METRICS}
-    intervals = intervals_of(results, scored, found.classes) | {"fused": fused}
+    intervals = intervals_of(results, scored, found.classes) | fused_intervals([(scored, found.classes)])
     return Fusion(results, fused_scores(scored, found.classes), intervals)
+
+
+def fused_intervals(folds: Iterable[tuple[pa.Table, Sequence[str]]]) -> Headline:
+    """From each fold's predictions and classes."""
+    events = Pool.of([fused_outcomes(*fold)[1]] for fold in folds)
+    return {"fused": {metric: events.accuracy(events.views, metric, together=True) for metric in METRICS}}
 
 
 def scored_again(

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 from scipy.special import softmax
 
 from tmask_cache.data.clip_set import ClipSet, locate_clips
@@ -42,6 +43,9 @@ class AdaptationPlan(ProbePlan):
         # The windows have no augmented variants, and stand in for them.
         original = np.repeat(np.arange(len(both)) < len(data.train.clips), clips.pools.sizes)
         return replace(clips, rows=np.where(original, clips.rows, clips.rows[0]))
+
+    def announce(self, device: torch.device, reading: str) -> None:
+        super().announce(device, f"the other cameras' {len(self._inherited):,} clips too, and {reading}")
 
     def prepare(self, plans: Sequence[Self], budget: Budget) -> tuple[list[Model], Lesson]:
         models, lesson = super().prepare(plans, budget)

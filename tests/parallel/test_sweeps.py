@@ -10,7 +10,7 @@ import tmask_cache as tc
 from tests.parallel.checks import assert_same_runs, sweep
 from tests.train.boards import recorded, shown
 from tmask_cache.sweep.distribute import SavedEpochs, describe, rebuild
-from tmask_cache.train.execution import execute, share_out
+from tmask_cache.train.execution import _sharing_tests, execute, share_out
 from tmask_cache.train.learner import Learner
 from tmask_cache.train.planner import Planner
 from tmask_cache.workspace import Workspace
@@ -62,7 +62,7 @@ def test_gpu_workers_give_the_same_runs(world, tmp_path):
 
 
 def sketch(group, heavy):
-    return SimpleNamespace(batch_key=group, heavy=heavy)
+    return SimpleNamespace(batch_key=group, score_key=group, heavy=heavy)
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.booleans()), min_size=1), st.integers(1, 9))
@@ -78,6 +78,11 @@ def test_every_run_is_in_one_piece_and_light_ones_keep_sharing_their_batches(kin
 def test_heavy_runs_are_spread_over_the_workers_and_come_first():
     pieces = share_out([sketch(0, False)] * 10 + [sketch(0, True)] * 6, 4)
     assert [(len(piece), piece[0].heavy) for piece in pieces] == [(2, True)] * 2 + [(1, True)] * 2 + [(5, False)] * 2
+
+
+def test_heavy_runs_of_every_cache_come_before_the_light_ones_that_have_their_test_clips():
+    pieces = share_out([sketch(cache, heavy) for cache in (0, 1) for heavy in (False, True)], 2)
+    assert [piece[0].heavy for alike in _sharing_tests(pieces, 2) for piece in alike] == [True, True, False, False]
 
 
 def test_a_threshold_fitted_meanwhile_does_not_change_a_planned_run(world):

@@ -12,9 +12,10 @@ from scipy.special import softmax
 from typer.testing import CliRunner
 
 import tmask_cache as tc
-from tests.predict.test_job import film, predict
+from tests.predict.test_job import edit_run, film, predict
 from tmask_cache.cli.main import app
 from tmask_cache.extract.encoder import Encoder
+from tmask_cache.predict import earlier_runs
 from tmask_cache.predict.listing import named_videos
 from tmask_cache.predict.model import Card
 
@@ -60,6 +61,17 @@ def test_several_devices_share_the_videos(world, tmp_path):
         assert one.segments[0].confidence == pytest.approx(predict(run, video).segments[0].confidence, abs=1e-4)
         assert one.out.read_text().startswith("WEBVTT") and one.frames_encoded == 0
     assert len(list((tmp_path / "out").iterdir())) == 9
+
+
+def test_an_earlier_runs_outputs_hold_where_its_motion_is_rounded_otherwise(world, tmp_path, monkeypatch):
+    run, video = world.train(epochs=1, probe="tempo"), world.data / "front" / "s4.mp4"
+    edit_run(run, typical_motion="")
+    statuses = []
+    for first in ("00", "01"):
+        monkeypatch.setattr(earlier_runs, "typical_motion", lambda *_, first=first: first + run.typical_motion[2:])
+        found = tc.predict_videos(run, [video], compute=tc.Compute(device="cpu"), out=tmp_path / "out")
+        statuses.append(found.videos[0].status)
+    assert statuses == ["labelled", "skipped"]
 
 
 def test_videos_of_one_name_get_outputs_of_different_names(tmp_path):

@@ -8,9 +8,12 @@ import tmask_cache as tc
 from tests.processes import Job
 from tests.worlds import tiny_backbone
 from tmask_cache.cache.reader import TokenCache
+from tmask_cache.report.records import sound_runs
+from tmask_cache.runs.current import Present
 from tmask_cache.runs.predictions import vectors
 from tmask_cache.train import execution
 from tmask_cache.train.probe_plan import ProbePlan
+from tmask_cache.workspace import Workspace
 
 BASE = '[base]\nepochs = 3\nbatch_size = 8\nprecision = "float32"\n'
 MIXED = """
@@ -83,6 +86,41 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_reused(world):
     assert Job(tc.run_sweep, "kill", after_writes=23, **arguments).result() is None
     torch.testing.assert_close(logits(Job(tc.run_sweep, **arguments).result()), expected, atol=STACKED, rtol=0)
     assert {run.status for run in sweep(world).runs} == {"reused"}
+
+
+def test_a_run_that_ctrl_c_leaves_without_scores_is_unfinished_and_is_not_trained_again(world, monkeypatch):
+    train, seeds, grid = execution._train, [], '[grid]\nprobe = "linear"\nseed = [0, 1]'
+
+    def interrupted_once(plans, *rest):
+        seeds.append(plans[0].identity.seed)
+        if len(seeds) == 2:
+            raise KeyboardInterrupt
+        train(plans, *rest)
+
+    monkeypatch.setattr(execution, "_train", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(world, grid)
+    trained, _ = listed = tc.list_runs(world.workspace)
+    assert [run.status for run in listed] == ["unfinished"] * 2
+    sound, unused = sound_runs(Present(Workspace(world.workspace)))
+    assert not sound and "not yet scored" in unused[trained.name]
+    with pytest.raises(tc.UserError, match="not yet scored"):
+        tc.export_model(trained, world.root / "model.safetensors")
+    assert all(run.test for run in sweep(world, grid).runs) and seeds == [0, 1, 1]
+
+
+def test_few_runs_are_locked_at_once_though_many_share_their_batches(world, monkeypatch):
+    train, locked = execution._train, []
+
+    def counting(*given):
+        locked.append(sum(run.status == "in use" for run in tc.list_runs(world.workspace)))
+        train(*given)
+
+    monkeypatch.setattr(ProbePlan, "model_bytes", lambda *arguments: 2**60)
+    monkeypatch.setattr(execution, "_MOST_HELD", 2)
+    monkeypatch.setattr(execution, "_train", counting)
+    swept = sweep(world, '[grid]\nprobe = "linear"\nlr = [1e-3, 2e-3, 3e-3, 4e-3, 5e-3]')
+    assert locked == [1, 2, 1, 2, 1] and all(run.test for run in swept.runs)
 
 
 def test_the_learning_rate_is_chosen_on_validation_and_a_diverged_probe_harms_no_other(world):

@@ -66,7 +66,8 @@ def run_states(workspace: Workspace, manifest: Manifest | None) -> list[RunState
             states.append(RunState(folder, "damaged", None, str(error)))
             continue
         problem = present.outdated(run) if run and present else None
-        states.append(RunState(folder, "outdated" if problem else run.status if run else "unfinished", run, problem))
+        status = run.status if run and not run.awaits_scores else "unfinished"
+        states.append(RunState(folder, "outdated" if problem else status, run, problem))
     return sorted(states, key=lambda state: (not state.run, state.run.finished if state.run else ""))
 
 

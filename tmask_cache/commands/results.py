@@ -23,7 +23,7 @@ def results(workspace: PathLike | None = None) -> list[dict[str, Any]]:
     workspace = Workspace(workspace)
     manifest = load_manifest(workspace)
     states = sorted(run_states(workspace, manifest), key=lambda state: state.folder)
-    current = [state.run for state in states if state.run and not state.problem]
+    current = [state.run for state in states if state.run and state.status in ("done", "diverged")]
     if unused := [state for state in states if state.status != "done" or not (state.run and state.run.test)]:
         names = some(f"{s.folder.name} ({'not scored' if s.status == 'done' else s.status})" for s in unused)
         log.warning(f"Left out {len(unused):,} of {len(states):,} runs: {names}. `tmask-cache list runs` says more.")

@@ -80,7 +80,9 @@ class Origins:
         weights = opened.predictor.weights.items()
         checksums = {name: zlib.crc32(value.flatten().view(torch.uint8).numpy().data) for name, value in weights}
         deciding = settings.model_dump(exclude={"backbone", "trust_code"})
-        self._shared = digest([opened.predictor.card.model_dump(mode="json"), checksums, deciding])
+        card = opened.predictor.card.model_dump(mode="json")
+        # Each process measures an earlier run's motion anew, and may round it otherwise.
+        self._shared = digest([card | {"typical_motion": bool(card["typical_motion"])}, checksums, deciding])
 
     def of(self, path: Path) -> str:
         with reading(path):

@@ -19,6 +19,7 @@ from tmask_cache.runs.predictions import vectors
 from tmask_cache.runs.record import Run
 from tmask_cache.runs.scores import part_of
 from tmask_cache.settings import DataSettings, Sampling
+from tmask_cache.system.command_line import command_line
 from tmask_cache.system.records import Value
 from tmask_cache.train.loading import load_probe, load_weights, require_model
 from tmask_cache.train.model import Model
@@ -58,6 +59,11 @@ class Card(Value):
     @classmethod
     def of(cls, run: Run) -> Self:
         require_model(run)
+        if run.awaits_scores:  # Its confidence and its search go by the validation clips' outputs.
+            raise UserError(
+                f"The run {run.name} is trained but not yet scored. Repeat the command that began it, or run "
+                f"`{command_line('evaluate', run.folder)}`."
+            )
         temperature, typical = None, list[float]()
         if run.validation:
             val = part_of(run.predictions(), "val")

@@ -25,6 +25,9 @@ def sound_runs(present: Present) -> tuple[list[Run], dict[str, str]]:
             if cause := present.outdated(run):
                 unused[run.name] = f"Outdated: {in_workspace(workspace, cause)}"
                 continue
+            if run.awaits_scores:
+                unused[run.name] = f"Trained but not yet scored. {_AGAIN}"
+                continue
             # The first release's files have no checksums to go by, so they are read in full.
             if run.test:
                 run.predictions([] if PREDICTIONS in run.checksums else None), run.mask_frequency()

@@ -1,4 +1,4 @@
-"""A run's folder. run.json is written last, so a folder that has it is complete."""
+"""A run's folder. run.json is written after the files that it names: once after training, and again with the scores."""
 
 import contextlib
 import functools
@@ -109,6 +109,12 @@ class Run(Record):
     @property
     def trainable_parameters(self) -> int | None:
         return self.parameters and self.parameters - self.frozen_parameters
+
+    @property
+    def awaits_scores(self) -> bool:
+        """Trained by a command that stopped before scoring, or that is still training other runs."""
+        scored = self.test_data or self.validation or self.test
+        return self.status == "done" and self.cache_identity is not None and not scored
 
     @property
     def identity(self) -> RunIdentity:

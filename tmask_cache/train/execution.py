@@ -44,7 +44,7 @@ def execute(
         held: list[Plan] = []
         with contextlib.ExitStack() as locks:
             for group in (group for piece in pieces for group in _fitting(piece, Budget.measure(device, memory_gb))):
-                locked = [plan for plan in group if _lock(plan, locks) and not plan.finished()]
+                locked = [plan for plan in group if _lock_unfinished(plan, locks)]
                 for plan in locked if len(distinct) > 1 else ():
                     log.info(f"Run {next(numbers):,} of {total:,}: {named[plan.folder]}")
                 if untrained := [plan for plan in locked if not plan.trained()]:
@@ -52,15 +52,17 @@ def execute(
                 for plan in locked:
                     (plan.folder / CHECKPOINT).unlink(missing_ok=True)
                 held += locked
-            for group in _fitting(held, Budget.measure(device, memory_gb)):
-                if runs := {plan: run for plan in group if (run := read_run(plan.folder)).status == "done"}:
-                    group[0].score(runs, Budget.measure(device, memory_gb))
+                if len(held) >= _MOST_HELD:
+                    _score(held, device, memory_gb)
+                    held.clear()
+                    locks.close()
+            _score(held, device, memory_gb)
 
     for stage in ([plan for plan in distinct if not plan.base], [plan for plan in distinct if plan.base]):
         while pending := [plan for plan in possible(stage) if not plan.finished()]:
             pieces = share_out(pending, workers)
             # Workers start on different pieces, so that they do not split one between them.
-            for alike in _sharing_tests(pieces[worker:] + pieces[:worker]):
+            for alike in _sharing_tests(pieces[worker:] + pieces[:worker], workers):
                 complete(alike)
             if waiting := next((plan for plan in pending if not plan.finished()), None):
                 log.info(f"Waiting for another process, which is training {waiting.folder.name}.")
@@ -103,16 +105,14 @@ def share_out(plans: Sequence[Plan], workers: int) -> list[list[Plan]]:
     return sorted(pieces, key=lambda piece: not piece[0].heavy)
 
 
-def _sharing_tests(pieces: list[list[Plan]]) -> list[list[list[Plan]]]:
+def _sharing_tests(pieces: list[list[Plan]], workers: int) -> list[list[list[Plan]]]:
     """Pieces that can be scored on one reading of the test clips, which may take longer than their training."""
-    alike: dict[Hashable, list[list[list[Plan]]]] = {}
+    alike: dict[Hashable, list[list[Plan]]] = defaultdict(list)
     for piece in pieces:
         keys = {plan.score_key for plan in piece}
-        lots = alike.setdefault(keys.pop() if len(keys) == 1 else piece[0].batch_key, [[]])
-        if sum(map(len, lots[-1])) >= _MOST_HELD:
-            lots.append([])
-        lots[-1].append(piece)
-    return [lot for lots in alike.values() for lot in lots]
+        # A light piece that joined a heavy one would go before the other heavy ones.
+        alike[keys.pop() if len(keys) == 1 else piece[0].batch_key, piece[0].heavy and workers > 1].append(piece)
+    return list(alike.values())
 
 
 def _fitting(plans: list[Plan], budget: Budget) -> Iterator[list[Plan]]:
@@ -128,14 +128,24 @@ def _fitting(plans: list[Plan], budget: Budget) -> Iterator[list[Plan]]:
     yield group
 
 
-def _lock(plan: Plan, locks: contextlib.ExitStack) -> bool:
+def _lock_unfinished(plan: Plan, locks: contextlib.ExitStack) -> bool:
     plan.folder.mkdir(parents=True, exist_ok=True)
-    try:
-        locks.enter_context(FileLock(plan.folder / LOCK, blocking=False))
-    except Timeout:
-        return False
-    clear_partials(plan.folder)
+    with contextlib.ExitStack() as lock:
+        try:
+            lock.enter_context(FileLock(plan.folder / LOCK, blocking=False))
+        except Timeout:
+            return False
+        clear_partials(plan.folder)
+        if plan.finished():
+            return False
+        locks.push(lock.pop_all())
     return True
+
+
+def _score(plans: list[Plan], device: torch.device, memory_gb: float | None) -> None:
+    for group in _fitting(plans, Budget.measure(device, memory_gb)):
+        if runs := {plan: run for plan in group if (run := read_run(plan.folder)).status == "done"}:
+            group[0].score(runs, Budget.measure(device, memory_gb))
 
 
 def _train(plans: list[Plan], budget: Budget, tensorboard: bool) -> None:

@@ -46,8 +46,8 @@ class Augmentation:
         top, left = (int(place * (size - side + 1)) for place in (top, left))
         crop = clip[:, top : top + side, left : left + side]
         lit = crop.float().mul_(1 + self.brightness * (2 * gain - 1)).clamp_(max=255).round_()
-        # Only a CPU resizes bytes, and does so several times faster than floats.
-        images = (lit.byte() if lit.is_cpu else lit).permute(0, 3, 1, 2)
+        # Only a CPU resizes bytes, several times faster than floats. It casts to bytes sooner by way of int16.
+        images = (lit.short().byte() if lit.is_cpu else lit).permute(0, 3, 1, 2)
         resized = F.interpolate(images, (size, size), mode="bilinear").permute(0, 2, 3, 1)
         resized = resized if resized.is_cpu else resized.round_()
         return resized.flip(2) if self.flip and mirror < 0.5 else resized

@@ -95,15 +95,16 @@ def score_runs(trained: Sequence[Trained], test: PartClips, budget: Budget) -> l
     for data in dict.fromkeys(one.data.whole for one in trained):
         if len(data.val.clips):
             apply([one for one in trained if one.data.whole is data], data.val.clips)
+    in_view = {}
     if len(test.clips):
         apply(trained, test.clips)
+        in_view = {view: pc.equal(test.clips.table["view"], view).to_numpy() for view in test.left_out}
     scored = []
     for run, model, data in trained:
         parts = found.pop(model, [])
         predictions = pa.concat_tables(predictions_table(*part) for part in parts) if parts else None
         masked = None
-        if model.mask and len(test.clips):
-            in_view = {view: pc.equal(test.clips.table["view"], view).to_numpy() for view in test.left_out}
+        if model.mask and in_view:
             masked = {view: parts[-1][1].masked[rows].mean(0) for view, rows in in_view.items() if rows.any()}
         if predictions and (WEIGHTS not in run.checksums or run.code != code_of(run.identity)):
             _refuse_drift(run, predictions, test)

@@ -6,8 +6,23 @@ from tmask_cache.finetune.networks.base import Start
 from tmask_cache.finetune.networks.methods import method_named
 from tmask_cache.runs.record import Run
 from tmask_cache.system.hardware import native_precision
-from tmask_cache.train.loading import Head, Weights, explaining_misfit, load_weights, outdated, require_model
+from tmask_cache.train.loading import (
+    Head,
+    Weights,
+    explaining_misfit,
+    load_probe,
+    load_weights,
+    outdated,
+    require_model,
+)
 from tmask_cache.train.model import Model
+
+
+def load_trained(
+    run: Run, device: torch.device, classifier: Head | None = None, weights: Weights | None = None
+) -> Model:
+    """The run's network if it has one, and else its probe."""
+    return (load_network if run.identity.network else load_probe)(run, device, classifier, weights)
 
 
 def load_network(

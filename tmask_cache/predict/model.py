@@ -12,7 +12,7 @@ from tmask_cache.cache.identity import Identity
 from tmask_cache.cache.regions import Region
 from tmask_cache.data.selection import label_numbers
 from tmask_cache.errors import UserError, some
-from tmask_cache.finetune.loading import load_network
+from tmask_cache.finetune.loading import load_trained
 from tmask_cache.predict.confidence import fit_temperature
 from tmask_cache.runs.identity import Kind
 from tmask_cache.runs.predictions import vectors
@@ -21,7 +21,7 @@ from tmask_cache.runs.scores import part_of
 from tmask_cache.settings import DataSettings, Sampling
 from tmask_cache.system.command_line import command_line
 from tmask_cache.system.records import Value
-from tmask_cache.train.loading import load_probe, load_weights, require_model
+from tmask_cache.train.loading import load_weights, require_model
 from tmask_cache.train.model import Model
 from tmask_cache.transdarc.head import stored_classifier
 from tmask_cache.transdarc.record import read_calibration
@@ -126,9 +126,8 @@ def load_model(run: Run, device: torch.device) -> Model:
 
 
 def _build(run: Run, device: torch.device, weights: dict[str, Tensor] | None, mask_seed: int) -> Model:
-    load = load_network if run.identity.network else load_probe
     classifier = (lambda stored: stored_classifier(run, stored)) if run.kind == "calibrated" else None
-    return replace(load(run, device, classifier, weights), seed=mask_seed)
+    return replace(load_trained(run, device, classifier, weights), seed=mask_seed)
 
 
 def _mask_seed(run: Run) -> int:

@@ -7,7 +7,7 @@ import torch
 from tmask_cache.data.embedding_file import read_embedding_file
 from tmask_cache.data.selection import Selection
 from tmask_cache.errors import UserError
-from tmask_cache.finetune.loading import load_network
+from tmask_cache.finetune.loading import load_trained
 from tmask_cache.finetune.plan import NetworkPlan
 from tmask_cache.manifest.store import load_manifest
 from tmask_cache.runs.current import Present
@@ -19,7 +19,7 @@ from tmask_cache.system.memory import Budget
 from tmask_cache.system.progress import log
 from tmask_cache.train.cache_plan import CachePlan
 from tmask_cache.train.execution import execute, execute_one
-from tmask_cache.train.loading import code_of, load_probe
+from tmask_cache.train.loading import code_of
 from tmask_cache.train.probe_plan import ProbePlan
 from tmask_cache.transdarc.file_base import FileBase
 from tmask_cache.transdarc.plan import CalibrationPlan
@@ -82,7 +82,7 @@ def _scored_base(
     if run.kind not in ("probe", "finetuned"):
         raise UserError(f"The run {run.name} is {run.kind}. Give a run of `tmask-cache train-probe` or `finetune`.")
     # These say what is wrong with a run that cannot be used.
-    (load_network if run.identity.network else load_probe)(run, torch.device("cpu"))
+    load_trained(run, torch.device("cpu"))
     data = Present(run_workspace(run, workspace)).trained_on(run, cache)
     plan: CachePlan = (
         NetworkPlan(run.identity, data) if run.identity.network else ProbePlan(run.identity, data, run.tau, None)
